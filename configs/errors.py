@@ -1,0 +1,18 @@
+"""The two ways in which meshrun fails on purpose, and the exit statuses that go with them."""
+
+from enum import IntEnum
+
+
+class Exit(IntEnum):
+    FINISHED = 0
+    FAILED = 1
+    BAD_INPUT = 2
+    START_AGAIN = 75
+
+
+class InputError(ValueError):
+    """The user's input is at fault. The message names the cause and the way out; retrying is useless."""
+
+
+class RunError(RuntimeError):
+    """The run cannot go on, for a reason that the message explains better than a traceback would."""

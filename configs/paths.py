@@ -1,0 +1,27 @@
+"""One path type for local disks and `gs://`."""
+
+import os
+
+from etils.epath import Path
+
+from .errors import InputError
+
+__all__ = ["Path", "as_path", "is_remote", "user_cache"]
+
+
+def is_remote(path: str | os.PathLike[str]) -> bool:
+    return os.fspath(path).startswith("gs://")
+
+
+def as_path(path: str | os.PathLike[str]) -> Path:
+    """An absolute path: Orbax refuses relative ones, and they mean something else on another host."""
+    text = os.fspath(path)
+    if is_remote(text):
+        return Path(text)
+    if "://" in text:
+        raise InputError(f"{text}: meshrun reads local paths and gs:// only. Mount or copy this storage.")
+    return Path(os.path.abspath(os.path.expanduser(text)))
+
+
+def user_cache() -> Path:
+    return as_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "meshrun"
