@@ -1,0 +1,150 @@
+"""What a run folder holds, and which of its checkpoints count."""
+
+import contextlib
+import importlib.metadata
+import json
+import os
+import platform
+import uuid
+from typing import Any
+
+from ..configs.errors import InputError
+from ..configs.paths import Path, as_path
+from .lines import Row, read_rows
+from .storage import children, fresh, make_folder, write_atomically
+
+FORMAT = 1
+MARKER = "meshrun.json"
+_ORBAX_TEMPORARY = ".orbax-checkpoint-tmp"
+_LIBRARIES = (
+    "meshrun",
+    "jax",
+    "jaxlib",
+    "flax",
+    "optax",
+    "orbax-checkpoint",
+    "tensorstore",
+    "grain",
+    "numpy",
+)
+
+
+class RunFolder:
+    """A run's folder, local or on `gs://`. It need not exist yet.
+
+    A checkpoint counts only while it holds the marker, which is written last and deleted first.
+    """
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = as_path(path)
+        self.config_path = self.path / "config.yaml"
+        self.metrics_path = self.path / "metrics.jsonl"
+        self.events_path = self.path / "events.jsonl"
+        self._versions_path = self.path / "versions.json"
+        self._checkpoints = self.path / "checkpoints"
+        if fresh(self._versions_path).exists():
+            found = _read_json(self._versions_path).get("format", FORMAT)
+            if found != FORMAT:
+                raise InputError(
+                    f"{self.path} has format {found}, and this meshrun reads format {FORMAT}. Upgrade meshrun."
+                )
+
+    def holds_run(self) -> bool:
+        return fresh(self.config_path).exists()
+
+    def check_writable(self) -> None:
+        probe = self.path / f".probe-{uuid.uuid4().hex}"  # Every host may be asking at once.
+        try:
+            make_folder(self.path)
+            probe.write_bytes(b"")
+            probe.unlink()
+        except Exception as error:  # The errors of gcsfs and google-auth share no narrower base.
+            reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+            raise InputError(
+                f"run.dir: cannot write to {self.path} ({reason}). Set run.dir to a folder that you can write to."
+            ) from error
+
+    def write_config(self, yaml_text: str) -> None:
+        versions = {"format": FORMAT, "python": platform.python_version()}
+        for library in _LIBRARIES:
+            with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+                versions[library] = importlib.metadata.version(library)
+        make_folder(self.path)
+        _write_json(self._versions_path, versions)
+        write_atomically(self.config_path, [yaml_text.encode()])  # Last, as this is what makes it a run.
+
+    def metrics(self) -> list[Row]:
+        return read_rows(self.metrics_path)
+
+    def events(self) -> list[Row]:
+        return read_rows(self.events_path)
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self._checkpoints / str(step)
+
+    def checkpoint_steps(self) -> list[int]:
+        return sorted(
+            step
+            for child in children(self._checkpoints)
+            if (step := _step(child)) is not None and (child / MARKER).exists()
+        )
+
+    def commit_checkpoint(self, step: int, record: dict[str, Any]) -> None:
+        """Makes a checkpoint count. Call it once Orbax has finished on every host."""
+        _write_json(self.checkpoint_path(step) / MARKER, record)
+
+    def checkpoint_record(self, step: int) -> dict[str, Any]:
+        return _read_json(self.checkpoint_path(step) / MARKER)
+
+    def delete_checkpoint(self, step: int) -> None:
+        fresh(self.checkpoint_path(step) / MARKER).unlink(missing_ok=True)
+        self.checkpoint_path(step).rmtree(missing_ok=True)
+
+    def clear_unfinished_checkpoints(self) -> list[Path]:
+        """Deletes what interrupted saves and deletions left behind. No save may be in flight.
+
+        If no checkpoint counts, a step folder without a marker may be the only copy of the weights. It then
+        moves to `STEP.unmarked-SUFFIX`, out of the next save's way. Returns the folders so set aside.
+        """
+        committed = self.checkpoint_steps()
+        set_aside = []
+        for child in children(self._checkpoints):
+            unmarked = (step := _step(child)) is not None and step not in committed
+            if unmarked and not committed:
+                set_aside.append(self._checkpoints / f"{step}.unmarked-{uuid.uuid4().hex[:6]}")
+                child.rename(set_aside[-1])
+            elif unmarked or _ORBAX_TEMPORARY in child.name:
+                child.rmtree()
+        return set_aside
+
+
+def find_checkpoint(text: str | os.PathLike[str]) -> tuple[RunFolder, int]:
+    """The run and step that `RUN/checkpoints/STEP` names; for `RUN`, its newest checkpoint."""
+    path = as_path(text)
+    step = _step(path) if path.parent.name == "checkpoints" else None
+    folder = RunFolder(path if step is None else path.parent.parent)
+    if not folder.holds_run():
+        raise InputError(f"{folder.path} holds no run (no config.yaml). Name RUN or RUN/checkpoints/STEP.")
+    steps = folder.checkpoint_steps()
+    if not steps:
+        raise InputError(f"{folder.path} has no checkpoint yet. Train until it has saved one.")
+    if step is not None and step not in steps:
+        kept = ", ".join(map(str, steps))
+        raise InputError(f"{folder.path} has no checkpoint of step {step}. Choose a kept step: {kept}.")
+    return folder, steps[-1] if step is None else step
+
+
+def _step(path: Path) -> int | None:
+    # A name such as `007` is the user's own: `checkpoint_path` would never lead back to it.
+    return int(path.name) if path.name.isdecimal() and path.name == str(int(path.name)) else None
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        if isinstance(value := json.loads(fresh(path).read_bytes()), dict):
+            return value
+    raise InputError(f"{path} is damaged: it holds no JSON object. Restore it from a copy, or delete it.")
+
+
+def _write_json(path: Path, value: dict[str, Any]) -> None:
+    write_atomically(path, [json.dumps(value, indent=2).encode() + b"\n"])

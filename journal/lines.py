@@ -1,0 +1,138 @@
+"""JSON Lines files that grow, also where nothing can be appended to.
+
+On `gs://`, lines bound for `metrics.jsonl` go to `metrics.segments/OFFSET`, where OFFSET is the place of the
+segment's first byte in the whole file. Readers skip bytes that they already have, so a kill between merging
+the segments and deleting them repeats no line.
+"""
+
+import contextlib
+import io
+import json
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from ..configs.paths import Path
+from .storage import children, fresh, write_atomically
+
+type Row = dict[str, Any]
+
+SEGMENT_BYTES = 256 * 1024
+WRITE_SECONDS = 1.0  # Cloud Storage allows one write a second to an object.
+
+
+def read_rows(path: Path) -> list[Row]:
+    return [row for line in _lines(path) if (row := _parse(line)) is not None]
+
+
+def mend(path: Path, keep: Callable[[Row], bool]) -> None:
+    """Leaves one plain file of the whole rows that pass `keep`."""
+
+    def sound(line: bytes) -> bool:
+        return (row := _parse(line)) is not None and keep(row)
+
+    _merge(path)  # Dropping lines moves the offsets, so the segments must be gone first.
+    if not all(map(sound, _lines(path))):
+        write_atomically(path, filter(sound, _lines(path)))
+
+
+class AppendedFile:
+    """A local file. Each line reaches the operating system at once, and the disk on `flush`."""
+
+    def __init__(self, path: Path) -> None:
+        self._file = open(path, "ab")  # noqa: SIM115
+
+    def append(self, line: bytes) -> None:
+        self._file.write(line)  # A buffered file has a lock, so threads' lines stay whole.
+        self._file.flush()
+
+    def flush(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        with self._file:
+            self.flush()
+
+
+class SegmentedFile:
+    """A file on `gs://`. A thread rewrites the newest segment each second, until that segment is full."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._offset = path.stat().length if fresh(path).exists() else 0
+        self._segment = b""
+        self._written_at = 0.0
+        self._pending: list[bytes] = []
+        self._storing = threading.Lock()
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._keep_storing, name="journal", daemon=True)
+        self._thread.start()
+
+    def append(self, line: bytes) -> None:
+        self._pending.append(line)
+
+    def flush(self) -> None:
+        with self._storing:
+            if not (lines := self._pending[:]):
+                return
+            if len(self._segment) >= SEGMENT_BYTES or time.monotonic() - self._written_at < WRITE_SECONDS:
+                self._offset, self._segment = self._offset + len(self._segment), b""
+            segment = self._segment + b"".join(lines)
+            (_segment_folder(self._path) / f"{self._offset:012d}").write_bytes(segment)
+            self._segment, self._written_at = segment, time.monotonic()
+            del self._pending[: len(lines)]
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+        self.flush()
+        _merge(self._path)
+        if not self._path.exists():
+            self._path.write_bytes(b"")
+
+    def _keep_storing(self) -> None:
+        while not self._closed.wait(WRITE_SECONDS):
+            # The lines stay pending after a failure. If it lasts, the next explicit `flush` raises it.
+            with contextlib.suppress(Exception):
+                self.flush()
+
+
+def _segment_folder(path: Path) -> Path:
+    return path.parent / f"{path.stem}.segments"
+
+
+def _segments(path: Path) -> list[Path]:
+    return [child for child in children(_segment_folder(path)) if child.name.isdecimal()]
+
+
+def _lines(path: Path) -> Iterator[bytes]:
+    position = 0
+    with contextlib.suppress(FileNotFoundError), fresh(path).open("rb") as file:
+        # fsspec's own `readline` copies a block of megabytes for each line.
+        for line in io.BufferedReader(file, SEGMENT_BYTES):  # pyright: ignore[reportArgumentType]
+            position += len(line)
+            yield line
+    # A missing segment or a gap means that the writer has just merged; the lines so far are still right.
+    with contextlib.suppress(FileNotFoundError):
+        for segment in _segments(path):
+            if (known := position - int(segment.name)) < 0:
+                return
+            news = segment.read_bytes()[known:]
+            position += len(news)
+            yield from io.BytesIO(news)
+
+
+def _merge(path: Path) -> None:
+    if _segments(path):
+        write_atomically(path, _lines(path))
+        _segment_folder(path).rmtree()
+
+
+def _parse(line: bytes) -> Row | None:
+    """None for a line that a kill or a power cut has torn."""
+    with contextlib.suppress(ValueError):
+        if line.endswith(b"\n") and isinstance(row := json.loads(line), dict):
+            return row
+    return None
