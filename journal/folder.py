@@ -46,7 +46,7 @@ class RunFolder:
             found = _read_json(self._versions_path).get("format", FORMAT)
             if found != FORMAT:
                 raise InputError(
-                    f"{self.path} has format {found}, and this meshrun reads format {FORMAT}. Upgrade meshrun."
+                    f"{self.path} has format {found}, but this meshrun reads {FORMAT}. Upgrade meshrun."
                 )
 
     def holds_run(self) -> bool:
@@ -61,7 +61,7 @@ class RunFolder:
         except Exception as error:  # The errors of gcsfs and google-auth share no narrower base.
             reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
             raise InputError(
-                f"run.dir: cannot write to {self.path} ({reason}). Set run.dir to a folder that you can write to."
+                f"run.dir: cannot write to {self.path} ({reason}). Set run.dir to a writable folder."
             ) from error
 
     def write_config(self, yaml_text: str) -> None:

@@ -29,7 +29,7 @@ class _Ending(NamedTuple):
 
     def __str__(self) -> str:
         if self.status < 0:
-            return f"process {self.process} was ended by signal {-self.status} ({signal.strsignal(-self.status)})"
+            return f"process {self.process} died of signal {-self.status} ({signal.strsignal(-self.status)})"
         return f"process {self.process} exited with status {self.status}"
 
 
