@@ -9,7 +9,7 @@ import uuid
 from typing import Any
 
 from ..configs.errors import InputError
-from ..configs.paths import Path, as_path
+from ..configs.paths import Path, as_path, is_remote
 from .lines import Row, read_rows
 from .storage import children, fresh, make_folder, write_atomically
 
@@ -56,10 +56,12 @@ class RunFolder:
         probe = self.path / f".probe-{uuid.uuid4().hex}"  # Every host may be asking at once.
         try:
             make_folder(self.path)
-            probe.write_bytes(b"")
+            write_atomically(probe, [])
             probe.unlink()
         except Exception as error:  # The errors of gcsfs and google-auth share no narrower base.
-            reason = getattr(error, "strerror", None) or f"{type(error).__name__}: {error}"
+            reason = getattr(error, "strerror", None) or " ".join(str(error).split())
+            if is_remote(self.path) and isinstance(error, FileNotFoundError):
+                reason = "no such bucket"
             raise InputError(
                 f"run.dir: cannot write to {self.path} ({reason}). Set run.dir to a writable folder."
             ) from error

@@ -80,7 +80,7 @@ class SegmentedFile:
             if len(self._segment) >= SEGMENT_BYTES or time.monotonic() - self._written_at < WRITE_SECONDS:
                 self._offset, self._segment = self._offset + len(self._segment), b""
             segment = self._segment + b"".join(lines)
-            (_segment_folder(self._path) / f"{self._offset:012d}").write_bytes(segment)
+            write_atomically(_segment_folder(self._path) / f"{self._offset:012d}", [segment])
             self._segment, self._written_at = segment, time.monotonic()
             del self._pending[: len(lines)]
 
@@ -90,7 +90,7 @@ class SegmentedFile:
         self.flush()
         _merge(self._path)
         if not self._path.exists():
-            self._path.write_bytes(b"")
+            write_atomically(self._path, [])
 
     def _keep_storing(self) -> None:
         while not self._closed.wait(WRITE_SECONDS):
@@ -111,7 +111,7 @@ def _lines(path: Path) -> Iterator[bytes]:
     position = 0
     with contextlib.suppress(FileNotFoundError), fresh(path).open("rb") as file:
         # fsspec's own `readline` copies a block of megabytes for each line.
-        for line in io.BufferedReader(file, SEGMENT_BYTES):  # pyright: ignore[reportArgumentType]
+        for line in io.BufferedReader(file, buffer_size=2**20):  # pyright: ignore[reportArgumentType]
             position += len(line)
             yield line
     # A missing segment or a gap means that the writer has just merged; the lines so far are still right.

@@ -1,6 +1,7 @@
 """The few file operations that differ between a local disk and `gs://`."""
 
 import os
+import tempfile
 from collections.abc import Iterable
 
 from etils.epath.backend import fsspec_backend
@@ -17,10 +18,10 @@ def fresh(path: Path) -> Path:
 
 def children(folder: Path) -> list[Path]:
     try:
-        names = {child.name for child in fresh(folder).iterdir() if child != folder}
+        # A bucket may list the placeholder object of the folder itself.
+        return sorted(set(fresh(folder).iterdir()) - {folder})
     except (FileNotFoundError, NotADirectoryError):
         return []
-    return [folder / name for name in sorted(names)]
 
 
 def make_folder(folder: Path) -> None:
@@ -30,12 +31,17 @@ def make_folder(folder: Path) -> None:
 
 def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
     """Readers see the old file or the whole new one. `chunks` may be read lazily from the old one."""
-    # A bucket needs the draft too: gcsfs publishes a half-written object when an exception closes it.
-    draft = path.parent / f".{path.name}.draft"
-    with draft.open("wb") as file:
-        for chunk in chunks:
-            file.write(chunk)  # pyright: ignore[reportArgumentType]
-        if not is_remote(path):
+    if is_remote(path):
+        # Not `path.open("wb")`, which publishes half an object when an exception closes it, and whose
+        # failed uploads crash early Python 3.12's garbage collector (python/cpython#111049).
+        with tempfile.NamedTemporaryFile() as file:
+            file.writelines(chunks)
             file.flush()
-            os.fsync(file.fileno())
-    fresh(draft).replace(path)
+            fsspec_backend.fs(path).put_file(file.name, os.fspath(path))
+        return
+    draft = path.parent / f".{path.name}.draft"
+    with open(draft, "wb") as file:
+        file.writelines(chunks)
+        file.flush()
+        os.fsync(file.fileno())
+    os.replace(draft, path)
