@@ -1,0 +1,18 @@
+"""Users' files to stored tokens: readers, tokenizers and the cache. See docs/data.md."""
+
+from .sources import Corpus, Prepared, load_tokenizer, open_corpus, open_eval, prepare
+from .tokenizer import Tokenizer
+from .tokenizer_files import load_saved_tokenizer
+from .tokens import Tokens
+
+__all__ = [
+    "Corpus",
+    "Prepared",
+    "Tokenizer",
+    "Tokens",
+    "load_saved_tokenizer",
+    "load_tokenizer",
+    "open_corpus",
+    "open_eval",
+    "prepare",
+]

@@ -1,0 +1,179 @@
+"""Streams the text out of text, JSON Lines and Parquet files."""
+
+import codecs
+import io
+import itertools
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import IO, Any, NamedTuple, cast
+
+from pydantic_core import from_json
+
+from ..configs.errors import InputError
+from ..configs.paths import as_path
+from .files import File, Piece, Span
+
+MAX_RECORD_BYTES = 16 << 20
+PASSAGE_BYTES = 64 << 10  # Divides `PIECE_BYTES`, so a text is cut in the same places however it is read.
+BATCH_CHARACTERS = 1 << 20
+
+# Where to cut a text, best first. Tokens don't run from a word into the white space after it.
+_CUTS = [re.compile(cut) for cut in (rb"[A-Za-z0-9](?=\s)", rb"\S(?=\s)", rb"[^\r](?=[^\x80-\xbf])")]
+_TOO_LONG = (
+    f"the record is longer than the limit of {MAX_RECORD_BYTES >> 20} MiB. Split it, or use a text file."
+)
+
+
+class Passage(NamedTuple):
+    """A document, or a part of one that is too long to hold in memory."""
+
+    text: str
+    first: bool = True
+    last: bool = True
+
+
+def read_batches(piece: Piece, field: str, advance: Callable[[int], object]) -> Iterator[list[Passage]]:
+    """The piece's text, about a megabyte at a time. `advance` hears of the stored bytes consumed."""
+    batch, size = [], 0
+    for span in piece:
+        file, done = span.file, span.start
+        try:
+            with _open(file) as raw:
+                for passage in _READERS[file.format](raw, span, field):
+                    batch.append(passage)
+                    size += len(passage.text) + 100  # Python's overhead bounds a batch of tiny records.
+                    if size >= BATCH_CHARACTERS:
+                        yield batch
+                        position = max(done, min(raw.tell(), span.stop))
+                        advance(position - done)
+                        batch, size, done = [], 0, position
+        except OSError as error:
+            reason = error.strerror or error
+            raise InputError(f"{file.path}: cannot be read ({reason}). Replace it or leave it out.") from None
+        advance(span.stop - done)
+    if batch:
+        yield batch
+
+
+def _read_text(raw: IO[bytes], span: Span, field: str) -> Iterator[Passage]:
+    stream, position, stop = _enter(raw, span, span.start)
+    block = stream.read(PASSAGE_BYTES)
+    skip = _cut(block) if position else 0
+    while block and position < stop:
+        following = stream.read(PASSAGE_BYTES)
+        cut = _cut(following)
+        text = _decode(block[skip:] + following[:cut], span.file, position + skip)
+        text = text if position else text.removeprefix("\ufeff")
+        yield Passage(text.replace("\r\n", "\n"), first=not position, last=not following)
+        block, skip, position = following, cut, position + len(block)
+
+
+def _cut(block: bytes) -> int:
+    matches = (cut.search(block, 0, 4096) for cut in _CUTS)
+    return next((match.end() for match in matches if match), len(block))
+
+
+def _read_jsonl(raw: IO[bytes], span: Span, field: str) -> Iterator[Passage]:
+    # A line belongs to the span in which it begins, so the line that holds byte `start - 1` is not ours.
+    stream, position, stop = _enter(raw, span, max(span.start - 1, 0))
+    ours = span.start == 0
+    while position < stop and (line := stream.readline(MAX_RECORD_BYTES + 1)):
+        if len(line) > MAX_RECORD_BYTES:
+            raise _bad_line(span.file, position, _TOO_LONG)
+        if ours and (content := line.removeprefix(codecs.BOM_UTF8).strip()):
+            try:
+                record = from_json(content, cache_strings="keys")
+            except ValueError as error:
+                _decode(line, span.file, position)
+                reason = str(error).replace("line 1 ", "")
+                problem = f"broken JSON ({reason}). Each line must hold one whole JSON object."
+                raise _bad_line(span.file, position, problem) from None
+            if not isinstance(record, dict):
+                problem = f'not a JSON object. Write one per line, such as {{"{field}": "..."}}.'
+                raise _bad_line(span.file, position, problem)
+            if not isinstance(text := record.get(field), str):
+                problem = _not_text(field, text) if field in record else _no_field(field, record)
+                raise _bad_line(span.file, position, problem)
+            yield Passage(text)
+        position += len(line)
+        ours = True
+
+
+def _read_parquet(raw: IO[bytes], span: Span, field: str) -> Iterator[Passage]:
+    import pyarrow
+    import pyarrow.parquet
+
+    file = span.file
+    try:
+        table = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
+        if field not in table.schema_arrow.names:
+            raise InputError(f"{file.path}: {_no_field(field, table.schema_arrow.names)}")
+        # A span takes the same share of the row groups as it has of the bytes.
+        first, stop = (byte * table.num_row_groups // file.size for byte in (span.start, span.stop))
+        rows_before = sum(table.metadata.row_group(group).num_rows for group in range(first))
+        batches = (
+            batch.column(0).to_pylist()
+            for group in range(first, stop)
+            for batch in table.iter_batches(128, [group], [field], use_threads=False)
+        )
+        for row, text in enumerate(itertools.chain.from_iterable(batches), rows_before + 1):
+            if not isinstance(text, str):
+                raise InputError(f"{file.path}, row {row}: {_not_text(field, text)}")
+            if len(text) > MAX_RECORD_BYTES // 4 and len(text.encode()) > MAX_RECORD_BYTES:
+                raise InputError(f"{file.path}, row {row}: {_TOO_LONG}")
+            yield Passage(text)
+    except (pyarrow.ArrowException, UnicodeDecodeError) as error:
+        raise OSError(error) from None
+
+
+_READERS = {"text": _read_text, "jsonl": _read_jsonl, "parquet": _read_parquet}
+
+
+def _open(file: File) -> IO[bytes]:
+    return cast(IO[bytes], as_path(file.path).open("rb"))
+
+
+def _enter(raw: IO[bytes], span: Span, position: int) -> tuple[IO[bytes], int, float]:
+    """The file's plain bytes from `position` on, and the positions in them at which to start and stop."""
+    if not span.file.compression:
+        raw.seek(position)
+        # A remote file's own `readline` takes no limit.
+        return raw if isinstance(raw, io.BufferedReader) else _buffered(raw), position, span.stop
+    # Arrow reads every frame and notices a truncated one, where `zstandard` ends in silence.
+    import pyarrow
+
+    return _buffered(pyarrow.CompressedInputStream(raw, span.file.compression)), 0, math.inf
+
+
+def _buffered(stream: Any) -> IO[bytes]:
+    return io.BufferedReader(stream, 1 << 18)
+
+
+def _decode(data: bytes, file: File, position: int) -> str:
+    try:
+        return data.decode()
+    except UnicodeDecodeError as error:
+        problem = f"byte 0x{data[error.start]:02X} is not UTF-8. Convert the file to UTF-8 or leave it out."
+        raise _bad_line(file, position + error.start, problem) from None
+
+
+def _bad_line(file: File, position: int, problem: str) -> InputError:
+    """Lines are counted only now, since a reader that starts in mid-file doesn't know its line."""
+    line = 1
+    with _open(file) as raw:
+        stream, _, _ = _enter(raw, Span(file, 0, file.size), 0)
+        while block := stream.read(min(position, 1 << 20)):
+            line += block.count(b"\n")
+            position -= len(block)
+    return InputError(f"{file.path}, line {line}: {problem}")
+
+
+def _no_field(field: str, present: Iterable[str]) -> str:
+    names = ", ".join(repr(name[:40]) for name in itertools.islice(present, 20)) or "none"
+    return f"no field {field!r} (present: {names}). Name the text's field: {{path: ..., field: NAME}}."
+
+
+def _not_text(field: str, value: object) -> str:
+    found = "null" if value is None else f"{value!r:.40}"
+    return f"field {field!r} holds {found}, not a string. Fix the record, or set the source's `field`."
