@@ -26,7 +26,7 @@ CHUNK_TOKENS = 1 << 13  # The least that a remote read fetches.
 SHARD_TOKENS = 1 << 21  # One file or object.
 _ROW_TOKENS = 1 << 40  # More than any piece has. What is never written takes no space.
 
-# The hash of a stream is the sum of id * BASE ** position, modulo 2 ** 64. Unlike a cryptographic one, it
+# The hash of a stream is the sum of id * BASE ** (position + 1), modulo 2 ** 64. Unlike SHA-256, it
 # can be put together from its parts' hashes, and so doesn't depend on where the stream was divided.
 _BASE, _MODULUS = 0xD1342543DE82EF95, 1 << 64
 
