@@ -1,6 +1,7 @@
 """Which text a run reads, and how it is cut into batches."""
 
 import contextlib
+import itertools
 from typing import Any, Self
 
 from pydantic import field_validator, model_validator
@@ -118,7 +119,8 @@ class DataConfig(Section):
         """Each stretch of constant weights: the steps done when it starts, and a weight for each source."""
         sources = self.train_sources
         starts = sorted({0}.union(*(source.weight for source in sources)))
-        return [(start, tuple(source.weight_after(start) for source in sources)) for start in starts]
+        phases = [(start, tuple(source.weight_after(start) for source in sources)) for start in starts]
+        return [next(same) for _, same in itertools.groupby(phases, key=lambda phase: phase[1])]
 
     def anchored(self) -> Self:
         """With absolute paths, so that a stored config means the same from any working directory."""
@@ -129,7 +131,9 @@ class DataConfig(Section):
             return tuple(source.anchored() for source in value) if isinstance(value, tuple) else value
 
         cache = self.cache and str(as_path(self.cache))
-        return self.model_copy(update={"train": anchor(self.train), "eval": anchor(self.eval), "cache": cache})
+        return self.model_copy(
+            update={"train": anchor(self.train), "eval": anchor(self.eval), "cache": cache}
+        )
 
 
 def _sources(value: float | str | tuple[Source, ...] | None) -> tuple[Source, ...]:

@@ -1,0 +1,1 @@
+"""Arithmetic on a config. Nothing here imports JAX."""

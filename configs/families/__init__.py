@@ -1,0 +1,7 @@
+"""One shape description for each family. `models/` has a file of the same name."""
+
+from ..model import ModelConfig
+from .gpt2 import GPT2Config
+from .llama import LlamaConfig
+
+FAMILIES: dict[str, type[ModelConfig]] = {"llama": LlamaConfig, "gpt2": GPT2Config}

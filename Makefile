@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+# Several libraries look for a cloud's metadata service when they start.
+OFFLINE := JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 NO_GCE_CHECK=true AWS_EC2_METADATA_DISABLED=true
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: train test test-all lint docs
+
+train: .venv/installed
+	$(BIN)/meshrun train quickstart
+	$(BIN)/meshrun sample runs/quickstart --prompt "    def " --max-tokens 300 --temperature 0.7
+
+test: lint
+	$(OFFLINE) $(BIN)/pytest -q -n 2
+
+test-all: lint
+	$(OFFLINE) $(BIN)/pytest -q -n 2 -m ""
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/pyright
+
+docs: .venv/installed
+	$(BIN)/python -m meshrun.configs.reference > docs/config.md
+
+INSTALL := $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt
+
+$(BIN)/uv:
+	@$(PYTHON) -c "import sys; sys.exit(sys.version_info < (3, 12) and 'meshrun needs Python 3.12 or later: make PYTHON=python3.12')"
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+
+.venv/installed: pyproject.toml constraints.txt | $(BIN)/uv
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(INSTALL) --group dev
+	touch $@

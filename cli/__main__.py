@@ -1,0 +1,19 @@
+"""The program's entry. It imports nothing heavy before it has decided whether to start over."""
+
+import os
+import sys
+from typing import NoReturn
+
+
+def main() -> NoReturn:
+    # XLA's CPU back end maps its scratch memory afresh at every step, and huge pages spare it most of the page
+    # faults. glibc reads this setting only when a process starts.
+    if sys.platform == "linux" and sys.argv[1:2] == ["train"] and "GLIBC_TUNABLES" not in os.environ:
+        os.execve(sys.executable, sys.orig_argv, os.environ | {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"})
+    from .main import run_and_exit
+
+    run_and_exit()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""Parses the command line, and turns what goes wrong into a message and an exit status."""
+
+import argparse
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
+
+from ..configs.errors import Exit, InputError, RunError
+from ..trainer import Stopped, hosts
+from . import config, data, evaluate, launch, sample, train
+from .arguments import Parser, parse
+
+COMMANDS = (train, config, data, evaluate, sample, launch)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = Parser(prog="meshrun", description="Train models with JAX, from a laptop to a pod.")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for command in COMMANDS:
+        command.add_to(commands)
+    return parser
+
+
+def run(argv: Sequence[str]) -> int:
+    try:
+        args = parse(build_parser(), argv)
+        return args.run(args) or Exit.FINISHED
+    except InputError as error:
+        return _fail(error, Exit.BAD_INPUT)
+    except Stopped as error:
+        return _fail(error, Exit.START_AGAIN) if hosts.is_leader() else Exit.START_AGAIN
+    except RunError as error:
+        return _fail(error, Exit.FAILED)
+    except KeyboardInterrupt:
+        return _fail("Interrupted.", Exit.FAILED)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit fails as well.
+        return Exit.FAILED
+    except Exception:
+        traceback.print_exc()
+        return Exit.FAILED
+
+
+def run_and_exit() -> NoReturn:
+    status = run(sys.argv[1:])
+    if hosts.several() and status in (Exit.FAILED, Exit.BAD_INPUT):
+        # An orderly exit waits for peers, who may be waiting for this process in a collective.
+        sys.stdout.flush()
+        os._exit(status)
+    sys.exit(status)
+
+
+def _fail(message: object, status: Exit) -> Exit:
+    print(f"meshrun: {message}", file=sys.stderr, flush=True)
+    return status

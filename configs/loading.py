@@ -1,0 +1,95 @@
+"""From a preset or file, through `extends` and overrides, to a RunConfig."""
+
+import copy
+import os
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from .errors import InputError
+from .messages import explain, suggest
+from .paths import Path, as_path
+from .schema import RunConfig
+from .yaml_text import MAX_BYTES, parse_yaml
+
+type Overrides = Iterable[str] | Mapping[str, Any]
+
+PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.yaml"))}
+
+
+def load_config(name_or_path: str | os.PathLike[str] = "quickstart", overrides: Overrides = ()) -> RunConfig:
+    """Reads a preset or a YAML file. Overrides are `"model.layers=2"` strings or `{"model.layers": 2}`."""
+    return config_from(_read(os.fspath(name_or_path), extended_by=()), overrides)
+
+
+def config_from(values: Mapping[str, Any], overrides: Overrides = ()) -> RunConfig:
+    tree = copy.deepcopy(dict(values))
+    if isinstance(overrides, str):
+        overrides = [overrides]
+    for key, value in (
+        overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
+    ):
+        _assign(tree, key, os.fspath(value) if isinstance(value, os.PathLike) else copy.deepcopy(value))
+    try:
+        return RunConfig.model_validate(tree)
+    except ValidationError as error:
+        raise InputError(explain(error, tree)) from None
+
+
+def _read(name: str, extended_by: tuple[Path, ...]) -> dict[str, Any]:
+    path = _locate(name, extended_by[-1] if extended_by else None)
+    if path in extended_by:
+        raise InputError(f"{path} extends itself, by way of {extended_by[-1]}. Remove one `extends`.")
+    try:
+        with path.open("rb") as file:
+            tree = parse_yaml(file.read(MAX_BYTES + 1), str(path)) or {}
+    except OSError as error:
+        raise InputError(f"Cannot read the config {path}: {error.strerror}. Name a YAML file.") from None
+    if not isinstance(tree, dict):
+        raise InputError(f"{path} must hold sections, such as `model: {{layers: 4}}`.")
+    parent = tree.pop("extends", None)
+    if not isinstance(parent, str | None):
+        raise InputError(f"{path}: `extends` takes one preset or file.")
+    merged = _read(parent, (*extended_by, path)) if parent else {}
+    for section, keys in tree.items():
+        # Half of one mesh and half of another is no mesh that anybody meant.
+        if isinstance(keys, dict) and isinstance(merged.get(section), dict) and section != "mesh":
+            merged[section] |= keys
+        elif keys is not None:
+            merged[section] = copy.copy(keys)
+    return merged
+
+
+def _locate(name: str, child: Path | None) -> Path:
+    if name in PRESETS:
+        return PRESETS[name]
+    relative_to_child = child and "://" not in name and not name.startswith("~")
+    path = as_path(child.parent / name if child and relative_to_child else name)
+    if not path.exists():
+        raise InputError(
+            f"{name} is neither a file nor a preset.{suggest(name, PRESETS)} Presets: {', '.join(PRESETS)}."
+        )
+    return path
+
+
+def _parse_override(override: str) -> tuple[str, Any]:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise InputError(f"{override!r} is not an override. Write key=value, such as model.layers=2.")
+    # Anything else is one scalar, taken as it is: `*.jsonl` and `a #b` are not YAML syntax here.
+    is_yaml = text.startswith(("[", "{", '"', "'")) or text in ("", "null", "~")
+    return key, parse_yaml(text, f"the value of {key}") if is_yaml else text
+
+
+def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
+    *parents, last = key.split(".")
+    node: Any = tree
+    try:
+        for part in parents:
+            if isinstance(node, dict) and not isinstance(node.get(part), dict | list):
+                node[part] = {}
+            node = node[int(part) if isinstance(node, list) else part]
+        node[int(last) if isinstance(node, list) else last] = value
+    except (ValueError, IndexError, TypeError):
+        raise InputError(f"{key}: there is no such item. Count from 0, or set the whole list.") from None

@@ -1,0 +1,62 @@
+"""Turns pydantic's list of errors into one sentence that a user can act on."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Any
+
+from pydantic import ValidationError
+
+from .data import Source
+from .families import FAMILIES
+from .schema import RunConfig
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def explain(error: ValidationError, tree: dict[str, Any]) -> str:
+    # A union reports once for each member. The one that got furthest is the one the user meant.
+    problem = max(error.errors(), key=lambda e: (e["type"] == "extra_forbidden", len(e["loc"])))
+    parts = [str(part) for part in problem["loc"] if "[" not in str(part) and part not in ("str", "float")]
+    key = ".".join(parts)
+    match problem["type"]:
+        case "extra_forbidden":
+            return _unknown_key(parts, tree)
+        case "value_error":
+            text = problem["msg"].removeprefix("Value error, ").rstrip(".") + "."
+            return text if len(parts) < 2 else f"{key}: {text}"
+        case "missing":
+            return f"{key} is missing. Give it a value."
+        case "model_type":
+            return f"{key} takes keys and values, not {problem['input']!r}. See docs/config.md for its keys."
+        case _:
+            wanted = problem["msg"].removeprefix("Input ").split(", unable to")[0]
+            return f"{key}={str(problem['input'])[:80]} is not valid: {wanted[0].lower()}{wanted[1:]}."
+
+
+def _unknown_key(parts: list[str], tree: dict[str, Any]) -> str:
+    *where, name = parts
+    key = ".".join(parts)
+    sections: dict[str, Any] = {
+        section: field.annotation for section, field in RunConfig.model_fields.items()
+    }
+    model = tree.get("model")
+    sections["model"] = FAMILIES.get(
+        str(model.get("family")) if isinstance(model, dict) else "", FAMILIES["llama"]
+    )
+    neighbours = (
+        Source.model_fields if len(where) > 1 else sections[where[0]].model_fields if where else sections
+    )
+    everywhere = {f"{section}.{k}": k for section, schema in sections.items() for k in schema.model_fields}
+
+    if elsewhere := [full for full, k in everywhere.items() if k == name]:
+        return f"{key} is not a config key. Did you mean {' or '.join(elsewhere)}?"
+    if families := [family for family, schema in FAMILIES.items() if name in schema.model_fields]:
+        return f"{key} is not a key of this family. It needs model.family={' or '.join(families)}."
+    close = [".".join([*where, k]) for k in difflib.get_close_matches(name, neighbours)]
+    far = difflib.get_close_matches(name, everywhere.values(), cutoff=0.8)
+    close += [full for full, k in everywhere.items() if k in far]
+    hint = f"Did you mean {close[0]}?" if close else f"The keys here are {', '.join(neighbours)}."
+    return f"{key} is not a config key. {hint}"

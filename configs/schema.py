@@ -1,0 +1,73 @@
+"""The whole config, and the checks that span its sections."""
+
+from typing import Any, Self
+
+import yaml
+from pydantic import Field, SerializeAsAny, field_validator, model_validator
+
+from .data import DataConfig
+from .families import FAMILIES, LlamaConfig
+from .fit import check_fit
+from .mesh import MeshConfig
+from .model import ModelConfig
+from .optimizer import OptimizerConfig
+from .run import CheckpointConfig, EvalConfig, LogConfig, RunSection, TaskConfig
+from .section import Section
+from .step import StepConfig
+
+
+class RunConfig(Section):
+    """Everything that decides a run. Make one with `load_config`."""
+
+    run: RunSection = Field(default_factory=RunSection)
+    model: SerializeAsAny[ModelConfig] = Field(default_factory=LlamaConfig)
+    data: DataConfig = Field(default_factory=DataConfig)
+    task: TaskConfig = Field(default_factory=TaskConfig)
+    optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
+    step: StepConfig = Field(default_factory=StepConfig)
+    mesh: MeshConfig = Field(default_factory=MeshConfig)
+    checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    eval: EvalConfig = Field(default_factory=EvalConfig)
+    log: LogConfig = Field(default_factory=LogConfig)
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _pick_family(cls, model: Any) -> Any:
+        if not isinstance(model, dict):
+            return model
+        family = str(model.get("family", "llama"))
+        if family not in FAMILIES:
+            raise ValueError(f"model.family={family} is unknown. Use one of {', '.join(FAMILIES)}")
+        return FAMILIES[family].model_validate(model)
+
+    @model_validator(mode="after")
+    def _check_sections_agree(self) -> Self:
+        object.__setattr__(self, "model", self.model.for_length(self.data.seq_len))
+        if self.data.seq_len > (self.model.longest_row or self.data.seq_len):
+            raise ValueError(
+                f"data.seq_len={self.data.seq_len} is more than the model's {self.model.longest_row} "
+                "positions. Shorten the rows or raise model.max_positions"
+            )
+        check_fit(self.mesh, self.model, self.data, self.step)
+        return self
+
+    def mesh_on(self, devices: int) -> MeshConfig:
+        """The mesh on so many devices, checked against the model and the batch."""
+        mesh = self.mesh.filled(devices)
+        check_fit(mesh, self.model, self.data, self.step)
+        return mesh
+
+    def with_keys(self, section: str, **values: Any) -> Self:
+        """A copy with values that are already known to be valid."""
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=values)})
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    def to_keys(self) -> dict[str, Any]:
+        return {
+            f"{name}.{key}": value for name, keys in self.to_dict().items() for key, value in keys.items()
+        }
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump(self.to_dict(), sort_keys=False, allow_unicode=True)

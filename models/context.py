@@ -1,0 +1,57 @@
+"""What a block knows besides its input."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int, Key
+
+# Per-row figures that a block reports, such as a router's loss. The stack sums them over layers.
+type Auxiliary = dict[str, Float[Array, "batch ..."]]
+
+
+@dataclass(frozen=True)
+class Compute:
+    """How to compute, as opposed to what: chosen from the config and the chip."""
+
+    dtype: Any = jnp.float32
+    attention: str = "xla"
+    remat: str = "none"
+    scan: bool = True
+
+    def for_decoding(self) -> Self:
+        return dataclasses.replace(self, remat="none", scan=True)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Cache:
+    """Keys and values of the tokens so far, in references that attention writes to."""
+
+    keys: Any  # Ref["layers batch slots kv_heads head_dim"]
+    values: Any
+    filled: Int[Array, ""]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Context:
+    positions: Int[Array, "batch length"]
+    # Tokens attend within their own segment. 0 marks padding.
+    segments: Int[Array, "batch length"]
+    # One key for each row, so that no mesh or microbatch changes a draw. None switches dropout off.
+    keys: Key[Array, " batch"] | None = None
+    cache: Cache | None = None
+    layer: Int[Array, ""] | int = 0
+    compute: Compute = field(default=Compute(), metadata={"static": True})
+
+    def fork(self, site: Int[Array, ""] | int) -> Self:
+        """The context with independent random keys for one place in the model."""
+        if self.keys is None:
+            return self
+        return dataclasses.replace(self, keys=jax.vmap(jax.random.fold_in, (0, None))(self.keys, site))
+
+    def at_layer(self, layer: Int[Array, ""] | int) -> Self:
+        return dataclasses.replace(self.fork(layer), layer=layer)

@@ -1,0 +1,54 @@
+"""Causal self-attention with grouped queries."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+from ...configs.model import ModelConfig
+from ..context import Context
+from ..kernels.attention import attend
+from ..kernels.plain_attention import Keys, Queries, masked_attention
+from .linear import Linear
+from .rotary import Rotary
+
+
+class Attention(nnx.Module):
+    def __init__(self, config: ModelConfig, *, rotary: Rotary | None, bias: bool, rngs: nnx.Rngs) -> None:
+        def project(heads: int) -> Linear:
+            shape = (config.d_model, heads * config.head_dim)
+            return Linear(shape, ("embed", "heads"), config.init_std, bias=bias, rngs=rngs)
+
+        self.query, self.key, self.value = (
+            project(config.heads),
+            project(config.kv_heads),
+            project(config.kv_heads),
+        )
+        shape = (config.heads * config.head_dim, config.d_model)
+        self.out = Linear(shape, ("heads", "embed"), config.residual_std, bias=bias, rngs=rngs)
+        self.head_dim, self.rotary = config.head_dim, rotary
+
+    def __call__(
+        self, x: Float[Array, "batch length embed"], context: Context
+    ) -> Float[Array, "batch length embed"]:
+        rows = x.shape[:2]
+        q, k, v = (
+            f(x, context).reshape(*rows, -1, self.head_dim) for f in (self.query, self.key, self.value)
+        )
+        if self.rotary:
+            q, k = self.rotary(q, context.positions), self.rotary(k, context.positions)
+        q = q * self.head_dim**-0.5
+        if context.cache is None:
+            mixed = attend(q, k, v, context.segments, context.compute.attention)
+        else:
+            mixed = _attend_to_cache(q, k, v, context)
+        return self.out(mixed.reshape(*rows, -1), context)
+
+
+def _attend_to_cache(q: Queries, k: Keys, v: Keys, context: Context) -> Queries:
+    cache, layer = context.cache, context.layer
+    assert cache is not None
+    new = jax.ds(cache.filled, q.shape[1])
+    cache.keys[layer, :, new], cache.values[layer, :, new] = k, v
+    visible = jnp.arange(cache.keys.shape[2]) <= context.positions[..., None]
+    return masked_attention(q, cache.keys[layer], cache.values[layer], visible)

@@ -1,0 +1,34 @@
+from collections.abc import Callable
+
+from flax import nnx
+from jaxtyping import Array, Float
+
+from ...sharding.axes import constrain
+from ..context import Auxiliary, Context
+from .attention import Attention
+from .dropout import dropout
+from .norms import Norm
+
+type Stream = Float[Array, "batch length embed"]
+type Layer = Callable[[Stream, Context], tuple[Stream, Auxiliary]]
+
+
+class Block(nnx.Module):
+    """A pre-norm transformer block."""
+
+    def __init__(
+        self, attention: Attention, mlp: Layer, norm: Callable[[], Norm], dropout_rate: float
+    ) -> None:
+        self.attention_norm, self.attention = norm(), attention
+        self.mlp_norm, self.mlp = norm(), mlp
+        self.dropout_rate = dropout_rate
+
+    def __call__(self, x: Stream, context: Context) -> tuple[Stream, Auxiliary]:
+        update = self.attention(_leave_stream(self.attention_norm(x)), context)
+        x = x + dropout(update, self.dropout_rate, context.fork(0))
+        update, auxiliary = self.mlp(_leave_stream(self.mlp_norm(x)), context)
+        return x + dropout(update, self.dropout_rate, context.fork(1)), auxiliary
+
+
+def _leave_stream(x: Stream) -> Stream:
+    return constrain(constrain(x, "batch", "stream", None), "batch", "length", None)

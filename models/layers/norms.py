@@ -1,0 +1,34 @@
+"""Norms. Their statistics are float32 whatever the activations are."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float
+
+
+class RMSNorm(nnx.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        self.scale = nnx.Param(jnp.ones(width), axes=(None,))
+        self.eps = eps
+
+    def __call__(self, x: Float[Array, "*rows embed"]) -> Float[Array, "*rows embed"]:
+        return (_unit_rms(x.astype(jnp.float32), self.eps) * self.scale[...]).astype(x.dtype)
+
+
+class LayerNorm(nnx.Module):
+    def __init__(self, width: int, eps: float) -> None:
+        self.scale = nnx.Param(jnp.ones(width), axes=(None,))
+        self.bias = nnx.Param(jnp.zeros(width), axes=(None,))
+        self.eps = eps
+
+    def __call__(self, x: Float[Array, "*rows embed"]) -> Float[Array, "*rows embed"]:
+        wide = x.astype(jnp.float32)
+        centred = wide - wide.mean(-1, keepdims=True)
+        return (_unit_rms(centred, self.eps) * self.scale[...] + self.bias[...]).astype(x.dtype)
+
+
+type Norm = RMSNorm | LayerNorm
+
+
+def _unit_rms(x: Float[Array, "*rows embed"], eps: float) -> Float[Array, "*rows embed"]:
+    return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + eps)

@@ -1,0 +1,93 @@
+"""Optax's optimisers, acting on stacked weights as they would layer by layer."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import optax
+from jaxtyping import PyTree
+
+from ..configs.optimizer import OptimizerConfig
+from ..models.blueprint import Params
+from ..sharding.axes import Axes
+
+_REPEATS = ("layers", "experts")
+_TABLES = ("vocab", "positions")
+
+
+def make_optimizer(config: OptimizerConfig, axes: PyTree[Axes]) -> optax.GradientTransformation:
+    """Gives the direction to descend, weight decay included. The step applies the learning rate."""
+    decay = optax.add_decayed_weights(config.weight_decay, _label(axes, _is_matrix))
+    return optax.chain(_direction(config, axes), decay)
+
+
+def _direction(config: OptimizerConfig, axes: PyTree[Axes]) -> optax.GradientTransformation:
+    adam = optax.scale_by_adam(*config.betas, eps=config.eps)
+    match config.name:
+        case "adamw":
+            return adam
+        case "sgd":
+            return optax.trace(config.betas[0])
+        case "adafactor":
+            adafactor = optax.chain(optax.adafactor(), optax.scale(-1))
+            return _layer_by_layer(adafactor, axes)
+        case "muon":
+            # 0.2 is the usual size of AdamW's updates (arXiv:2502.16982), so one rate suits both.
+            muon = _layer_by_layer(optax.contrib.muon(-1, consistent_rms=0.2), axes)
+            hidden = _label(axes, lambda a: "muon" if _is_matrix(a) and a[0] not in _TABLES else "adam")
+            return optax.partition({"muon": muon, "adam": adam}, hidden)
+
+
+def _is_matrix(axes: Axes) -> bool:
+    return sum(axis not in _REPEATS for axis in axes) >= 2
+
+
+def _label(axes: PyTree[Axes], rule: Callable[[Axes], Any]) -> PyTree:
+    return jax.tree.map(rule, axes, is_leaf=lambda node: isinstance(node, tuple))
+
+
+def _layer_by_layer(inner: optax.GradientTransformation, axes: PyTree[Axes]) -> optax.GradientTransformation:
+    """Runs `inner` on each weight alone, mapped over its layers and experts, as is all of its state."""
+
+    def mapped(function: Callable[..., Any], axes: Axes) -> Callable[..., Any]:
+        for _ in filter(_REPEATS.__contains__, axes):
+            function = jax.vmap(function)
+        return function
+
+    def each(function: Callable[..., Any], *trees: PyTree) -> PyTree:
+        def apply(axes: Axes, first: Any, *rest: Any) -> Any:
+            return first if isinstance(first, optax.MaskedNode) else mapped(function, axes)(first, *rest)
+
+        return jax.tree.map(apply, axes, *trees, is_leaf=lambda node: isinstance(node, tuple))
+
+    def update(gradients: Params, state: PyTree, params: Params = None) -> tuple[Params, PyTree]:
+        pairs = each(inner.update, gradients, state, params)
+        return tuple(
+            jax.tree.map(lambda pair, i=i: pair[i], pairs, is_leaf=lambda n: type(n) is tuple) for i in (0, 1)
+        )
+
+    return optax.GradientTransformation(lambda params: each(inner.init, params), update)
+
+
+def state_axes(opt_state: PyTree, shapes: PyTree, axes: PyTree[Axes]) -> PyTree[Axes]:
+    """Logical axes of an optimiser's state: each array has those of the weight that it is filed under."""
+    paths, structure = jax.tree.flatten_with_path(shapes)
+    weights = {
+        path_names(path): (w.shape, a)
+        for (path, w), a in zip(paths, structure.flatten_up_to(axes), strict=True)
+    }
+
+    def find(path: Any, array: Any) -> Axes:
+        names = path_names(path)
+        runs = (names[start:stop] for start in range(len(names)) for stop in range(len(names), start, -1))
+        shape, axes = next((weights[run] for run in runs if run in weights), ((), ()))
+        if array.shape == shape:
+            return axes
+        repeats = tuple(axis for axis in axes if axis in _REPEATS)
+        return repeats + (None,) * (array.ndim - len(repeats))
+
+    return jax.tree.map_with_path(find, opt_state)
+
+
+def path_names(path: Any) -> tuple[str, ...]:
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)

@@ -1,0 +1,99 @@
+"""Generating text, a token at a time, with a key-value cache."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int, Key
+
+from ..configs import InputError
+from ..models.blueprint import Params
+from ..models.context import Cache, Context
+from .step import Program
+
+
+@dataclass(frozen=True)
+class Sampler:
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+
+    def __call__(self, key: Key[Array, ""], logits: Float[Array, " vocab"]) -> Int[Array, ""]:
+        if self.temperature == 0:
+            return logits.argmax()
+        if self.top_k is None and self.top_p == 1:
+            return jax.random.categorical(key, logits / self.temperature)
+        best, words = jax.lax.top_k(logits / self.temperature, min(self.top_k or len(logits), len(logits)))
+        shares = jax.nn.softmax(best)
+        likelier = shares.cumsum() - shares
+        return words[jax.random.categorical(key, jnp.where(likelier < self.top_p, best, -jnp.inf))]
+
+
+def generate(
+    program: Program,
+    params: Params,
+    prompt: Int[np.ndarray, " tokens"],
+    most: int,
+    sampler: Sampler,
+    eos_id: int,
+    seed: int = 0,
+) -> list[int]:
+    """At most `most` tokens that follow the prompt, up to but without the end of the document."""
+    shape = program.config.model
+    if prompt.max() >= shape.vocab:
+        raise InputError(
+            f"The prompt has token {prompt.max()}, but the model knows {shape.vocab}. Change it."
+        )
+    # A model has learnt nothing about distances beyond its rows, so a long text restarts from its latter part.
+    reach = program.config.data.seq_len
+    extend = program.jit(lambda *args: _extend(program, sampler, eos_id, *args))
+    text, end = prompt.tolist(), len(prompt) + most
+    while len(text) < end:
+        known = text if len(text) <= reach else text[-(reach // 2 + 1) :]
+        window = np.pad(known, (0, reach + 1 - len(known)))
+        key = jax.random.fold_in(jax.random.key(seed), len(text))
+        stop = min(reach + 1, len(known) + end - len(text))
+        window, filled = jax.device_get(extend(params, window, len(known), stop, key))
+        text += window[len(known) : filled].tolist()
+        if text[-1] == eos_id:
+            return text[len(prompt) : -1]
+    return text[len(prompt) :]
+
+
+def _extend(
+    program: Program,
+    sampler: Sampler,
+    eos_id: int,
+    params: Params,
+    window: Int[Array, " slots"],
+    known: Array,
+    stop: Array,
+    key: Array,
+) -> tuple[Int[Array, " slots"], Array]:
+    """Fills the window from `known` to `stop`, or to the end of the document."""
+    shape, model, slots = program.config.model, program.blueprint.bind(params), len(window) - 1
+    empty = jnp.zeros((shape.layers, 1, slots, shape.kv_heads, shape.head_dim), program.compute.dtype)
+    keys, values = jax.new_ref(empty), jax.new_ref(empty)
+
+    def read(tokens: Int[Array, " new"], start: Array) -> Float[Array, "new embed"]:
+        positions = start + jnp.arange(len(tokens))[None]
+        cache = Cache(keys, values, start)
+        context = Context(
+            positions, jnp.ones_like(positions), cache=cache, compute=program.compute.for_decoding()
+        )
+        return model(tokens[None], context)[0][0]
+
+    def choose(window: Array, filled: Array, hidden: Array) -> tuple[Array, Array]:
+        token = sampler(jax.random.fold_in(key, filled), model.logits(hidden))
+        return window.at[filled].set(token), filled + 1
+
+    def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        window, filled = state
+        return choose(window, filled, read(window[filled - 1][None], filled - 1)[0])
+
+    # The padding after the prompt is read too. No query sees its slots before they are overwritten.
+    first = choose(window, known, read(window[:-1], jnp.int32(0))[known - 1])
+    return jax.lax.while_loop(
+        lambda state: (state[1] < stop) & (state[0][state[1] - 1] != eos_id), step, first
+    )

@@ -1,0 +1,100 @@
+"""All that the config and the files decide before JAX is needed: the data, and whether to resume."""
+
+from dataclasses import dataclass
+
+from ..configs import InputError, RunConfig
+from ..configs.paths import as_path
+from ..corpus import Corpus, Tokenizer, load_saved_tokenizer, load_tokenizer, open_corpus
+from ..journal import RunFolder
+from .checkpoint.record import Saved, find_saved, load_saved, past_data
+
+# What the saved arrays and the data position depend on, besides the model.
+_FIXED_KEYS = ("optimizer.name", "task.name", "run.seed", "data.seq_len", "data.batch_size")
+
+
+@dataclass(frozen=True)
+class Start:
+    config: RunConfig
+    folder: RunFolder
+    corpus: Corpus
+    origin: Saved | None
+
+    @property
+    def step(self) -> int:
+        return self.origin.step if self.origin else 0
+
+
+def plan_start(config: RunConfig) -> Start:
+    folder = RunFolder(config.run.dir)
+    origin = _origin(config, folder)
+    resumed = origin if origin and origin.folder.path == folder.path else None
+    if origin:
+        config = config.with_keys(
+            "model", vocab_size=config.model.vocab_size or origin.config.model.vocab_size
+        )
+        _check_same_run(config, origin)
+    corpus = open_corpus(config.data, config.model.vocab_size, origin and _tokenizer_of(origin, config))
+    if resumed:
+        _check_same_past(config, corpus, resumed)
+    folder.check_writable()
+
+    first_length = resumed.config.optimizer.decay_steps if resumed else config.run.steps
+    config = config.with_keys("optimizer", decay_steps=config.optimizer.decay_steps or first_length)
+    config = config.with_keys("model", vocab_size=corpus.vocab_size)
+    return Start(config.model_copy(update={"data": config.data.anchored()}), folder, corpus, origin)
+
+
+def corpus_of(config: RunConfig) -> Corpus:
+    """The corpus as `train` would see it, with nothing written to the run folder."""
+    origin = _origin(config, RunFolder(config.run.dir))
+    same_kind = origin and origin.config.data.tokenizer == config.data.tokenizer == "chars"
+    tokenizer = load_saved_tokenizer(origin.folder.path) if origin and same_kind else None
+    return open_corpus(config.data, config.model.vocab_size, tokenizer)
+
+
+def _origin(config: RunConfig, folder: RunFolder) -> Saved | None:
+    if kept := folder.checkpoint_steps():
+        return load_saved(folder, kept[-1])
+    return find_saved(config.run.branch_from) if config.run.branch_from else None
+
+
+def _check_same_run(config: RunConfig, origin: Saved) -> None:
+    now, then = config.to_keys(), origin.config.to_keys()
+    fixed = [key for key in now | then if key.startswith("model.") or key in _FIXED_KEYS]
+    if changed := [f"{k} was {then.get(k)}, now {now.get(k)}" for k in fixed if now.get(k) != then.get(k)]:
+        raise _refusal(origin, "; ".join(changed))
+    if config.run.steps < origin.step:
+        raise InputError(
+            f"run.steps={config.run.steps}, but {origin.path} is already at step {origin.step}. "
+            "Raise run.steps, or start a new run with another run.dir."
+        )
+
+
+def _tokenizer_of(origin: Saved, config: RunConfig) -> Tokenizer:
+    saved, name = load_saved_tokenizer(origin.folder.path), config.data.tokenizer
+    then = origin.config.data
+    # A name keeps its first meaning: new sources add no characters, and a resume needs no download.
+    same_name = (name, config.data.eos_token) == (then.tokenizer, then.eos_token) and not as_path(
+        name
+    ).exists()
+    if not same_name and load_tokenizer(config.data).fingerprint != saved.fingerprint:
+        raise _refusal(origin, f"data.tokenizer ({name}) is not the tokenizer that it was trained with")
+    return saved
+
+
+def _check_same_past(config: RunConfig, corpus: Corpus, origin: Saved) -> None:
+    now, then = past_data(config.data, corpus, origin.step), origin.past_data
+    if now["weights"] != then["weights"]:
+        raise _refusal(origin, f"data.train's weights for steps 1 to {origin.step} have changed")
+    if now["digests"] != then["digests"]:
+        held_out = config.data.held_out != origin.config.data.held_out
+        cause = (
+            "the fraction that data.eval holds out of data.train" if held_out else "the text of data.train"
+        )
+        raise _refusal(origin, f"{cause} has changed")
+
+
+def _refusal(origin: Saved, cause: str) -> InputError:
+    return InputError(
+        f"Cannot go on from {origin.path}: {cause}. Undo that, or start a new run with another run.dir."
+    )

@@ -1,0 +1,19 @@
+from dataclasses import dataclass
+
+import jax
+import optax
+from jaxtyping import Array, Int
+
+from ..models.blueprint import Params
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class TrainState:
+    """All that a run carries from step to step. Data and random keys follow from `step`."""
+
+    step: Int[Array, ""]
+    params: Params
+    opt_state: optax.OptState
+    # How many of the latest steps in a row had a non-finite gradient, and so changed nothing.
+    skipped: Int[Array, ""]
