@@ -3,7 +3,7 @@ import itertools
 import json
 import re
 
-from ..corpus import open_corpus, prepare
+from ..corpus import prepare
 from ..trainer.environment import configure_jax
 from ..trainer.start import corpus_of
 from .arguments import Commands, add_command, add_config, at_least, config_of
@@ -25,9 +25,7 @@ def add_to(commands: Commands) -> None:
 def run_prepare(args: argparse.Namespace) -> None:
     """Tokenise the corpus into the cache. `train` does this too when it has to."""
     config = config_of(args)
-    print(prepare(config.data, args.shard))
-    if not args.shard:
-        open_corpus(config.data, config.model.vocab_size)  # Refuses now what `train` would refuse later.
+    print(prepare(config.data, args.shard, config.model.vocab_size))
 
 
 def run_show(args: argparse.Namespace) -> None:

@@ -13,6 +13,7 @@ import tokenizers
 
 from ..configs.errors import InputError
 from ..configs.paths import as_path
+from ..configs.storage import make_folder, write_atomically
 from .readers import Passage
 from .tokens import Ids, digest_of
 
@@ -73,9 +74,9 @@ class Tokenizer(ABC):
             "clean_up_tokenization_spaces": False,
         }
         folder = as_path(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / "tokenizer.json").write_text(json.dumps(self.spec, ensure_ascii=False))
-        (folder / "tokenizer_config.json").write_text(json.dumps(settings, indent=2) + "\n")
+        make_folder(folder)
+        write_atomically(folder / "tokenizer.json", [json.dumps(self.spec, ensure_ascii=False).encode()])
+        write_atomically(folder / "tokenizer_config.json", [json.dumps(settings, indent=2).encode()])
 
     def _has_start(self, ids: Ids) -> bool:
         return not self.start_ids or ids[: len(self.start_ids)].tolist() == self.start_ids

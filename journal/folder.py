@@ -10,8 +10,8 @@ from typing import Any
 
 from ..configs.errors import InputError
 from ..configs.paths import Path, as_path, is_remote
+from ..configs.storage import children, fresh, make_folder, write_atomically
 from .lines import Row, read_rows
-from .storage import children, fresh, make_folder, write_atomically
 
 FORMAT = 1
 MARKER = "meshrun.json"

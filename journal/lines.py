@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..configs.paths import Path
-from .storage import children, fresh, write_atomically
+from ..configs.storage import children, fresh, write_atomically
 
 type Row = dict[str, Any]
 

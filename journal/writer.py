@@ -7,9 +7,9 @@ import time
 from typing import Any, Self
 
 from ..configs.paths import is_remote
+from ..configs.storage import make_folder
 from .folder import RunFolder
 from .lines import AppendedFile, Row, SegmentedFile, mend
-from .storage import make_folder
 
 
 class Journal:

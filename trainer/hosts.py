@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from ..configs import InputError
+from ..configs.storage import fresh, write_atomically
 from ..journal import RunFolder
-from ..journal.storage import fresh, write_atomically
 from .environment import configure_jax
 
 _HEARTBEAT_SECONDS = 30

@@ -2,6 +2,7 @@
 
 import contextlib
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -40,16 +41,17 @@ class Loop:
                 self.journal = stack.enter_context(self._open_folder())
             hosts.barrier("folder ready")
             try:
+                compiling = stack.enter_context(ThreadPoolExecutor(1)).submit(self.program.compile)
                 state = self._first_state()
                 if self.start.step < self.config.run.steps:
-                    state = self._train(state)
+                    state = self._train(compiling.result(), state)
             except Exception as error:
                 self._event("fault", error=str(error)[:1000])
                 raise
             self._event("end" if state.step == self.config.run.steps else "stop", step=int(state.step))
         return state
 
-    def _train(self, state: TrainState) -> TrainState:
+    def _train(self, train_step: jax.stages.Compiled, state: TrainState) -> TrainState:
         config, last = self.config, self.config.run.steps
         read = TrainBatches(config.data, self.start.corpus, config.run.seed).read
         with (
@@ -57,7 +59,6 @@ class Loop:
             feed(read, range(self.start.step, last), self.program.batch, config.data) as batches,
             contextlib.closing(Saver(config.checkpoint, self.start.folder, self.journal)) as saver,
         ):
-            train_step = self.program.compile()
             timed_from = self.start.step
             timed_at = saved_at = time.monotonic()
             for step, batch in enumerate(batches, self.start.step + 1):
@@ -108,9 +109,8 @@ class Loop:
 
     def _first_state(self) -> TrainState:
         origin, kind, count = self.start.origin, self.program.layout.device.device_kind, jax.device_count()
-        say(
-            f"{parameters(self.config.model):,} parameters on {count} x {kind}, mesh={self.mesh}, in {self.start.folder.path}"
-        )
+        size = parameters(self.config.model)
+        say(f"{size:,} parameters on {count} x {kind}, mesh={self.mesh}, in {self.start.folder.path}")
         self._event(
             "start", step=self.start.step, device=kind, processes=jax.process_count(), mesh=dict(self.mesh)
         )

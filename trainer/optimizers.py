@@ -60,8 +60,8 @@ def _layer_by_layer(inner: optax.GradientTransformation, axes: PyTree[Axes]) -> 
 
         return jax.tree.map(apply, axes, *trees, is_leaf=lambda node: isinstance(node, tuple))
 
-    def update(gradients: Params, state: PyTree, params: Params = None) -> tuple[Params, PyTree]:
-        pairs = each(inner.update, gradients, state, params)
+    def update(updates: Params, state: PyTree, params: Params = None) -> tuple[Params, PyTree]:
+        pairs = each(inner.update, updates, state, params)
         return tuple(
             jax.tree.map(lambda pair, i=i: pair[i], pairs, is_leaf=lambda n: type(n) is tuple) for i in (0, 1)
         )

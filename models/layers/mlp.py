@@ -19,7 +19,9 @@ class MLP(nnx.Module):
 
         self.gate = widen() if config.gated_mlp else None
         self.up = widen()
-        self.down = Linear(shape[::-1], ("mlp", "embed"), config.residual_std, bias=bias, rngs=rngs)
+        self.down = Linear(
+            (config.mlp_dim, config.d_model), ("mlp", "embed"), config.residual_std, bias=bias, rngs=rngs
+        )
         self.activation = activation
 
     def __call__(

@@ -10,8 +10,8 @@ import urllib.request
 import pytest
 
 from meshrun.configs import InputError
+from meshrun.configs.storage import children
 from meshrun.journal import Journal, RunFolder, find_checkpoint, lines
-from meshrun.journal.storage import children
 
 RUN = "gs://bucket/runs/a"
 

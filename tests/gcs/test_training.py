@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from meshrun.configs.paths import Path
+from meshrun.configs.storage import children
 from meshrun.journal import RunFolder
-from meshrun.journal.storage import children
 
 CONFIG = """
 model: {family: llama, layers: 1, d_model: 16, heads: 2, kv_heads: 2, head_dim: 8, mlp_dim: 32}

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from meshrun.configs.storage import write_atomically
 from meshrun.journal import Journal, RunFolder
-from meshrun.journal.storage import write_atomically
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from etils.epath.backend import fsspec_backend
 
-from ..configs.paths import Path, is_remote
+from .paths import Path, is_remote
 
 
 def fresh(path: Path) -> Path:

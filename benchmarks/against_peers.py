@@ -1,0 +1,90 @@
+"""Step time, time to the first step and peak memory of `meshrun train`, as ratios to peers run back to back.
+
+    python benchmarks/against_peers.py PEER_RUNNER [--peers maxtext] [--shapes S M] [--rounds 3] [key=value ...]
+
+`PEER_RUNNER PEER SHAPE` must train a Llama of that shape, print `first_step_s=` and `peak_rss_mb=`, and end with
+its median step in seconds. Both sides are timed from outside, by when each step's line arrives.
+"""
+
+import argparse
+import itertools
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+SHAPES = {
+    "S": (
+        "model={layers: 4, d_model: 256, heads: 4, kv_heads: 4, mlp_dim: 768, vocab_size: 8192}",
+        "data={train: synthetic, seq_len: 256, batch_size: 8}",
+        "run.steps=12",
+    ),
+    "M": (
+        "model={layers: 6, d_model: 512, heads: 8, kv_heads: 4, mlp_dim: 1536, vocab_size: 32768}",
+        "data={train: synthetic, seq_len: 512, batch_size: 4}",
+        "run.steps=8",
+    ),
+}
+
+
+class Figures(NamedTuple):
+    step_seconds: float
+    first_step_seconds: float
+    peak_mb: float
+
+
+def ours(shape: str, overrides: list[str]) -> Figures:
+    with tempfile.TemporaryDirectory() as scratch:
+        keys = [*SHAPES[shape], "step.precision=f32", "log.every=1", f"run.dir={scratch}/run", *overrides]
+        command = [Path(sys.executable).with_name("meshrun"), "train", *keys]
+        cold = os.environ | {"JAX_PLATFORMS": "cpu", "XDG_CACHE_HOME": scratch}
+        start = time.monotonic()
+        process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=cold)
+        arrivals = [time.monotonic() - start for line in process.stderr if line.startswith("step ")]
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"meshrun train {' '.join(keys)} failed")
+    steady = [later - earlier for earlier, later in itertools.pairwise(arrivals)][2:-1]
+    return Figures(statistics.median(steady), arrivals[0], usage.ru_maxrss / 1024)
+
+
+def theirs(runner: str, peer: str, shape: str) -> Figures:
+    output = subprocess.run([runner, peer, shape], stdout=subprocess.PIPE, text=True, check=True).stdout
+    named = dict(re.findall(r"(\w+)=([\d.]+)", output))
+    return Figures(float(output.split()[-1]), float(named["first_step_s"]), float(named["peak_rss_mb"]))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("runner", metavar="PEER_RUNNER")
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    parser.add_argument("--peers", nargs="*", default=["maxtext"])
+    parser.add_argument("--shapes", nargs="+", default=list(SHAPES), choices=SHAPES)
+    parser.add_argument("--rounds", type=int, default=3)
+    args = parser.parse_args()
+
+    print("| shape | trainer | step, s | first step, s | peak MB | our speed | our start | our memory |")
+    print("|---" * 8 + "|")
+    for shape in args.shapes:
+        rounds = [
+            {"meshrun": ours(shape, args.overrides)} | {p: theirs(args.runner, p, shape) for p in args.peers}
+            for _ in range(args.rounds)
+        ]
+        medians = {
+            name: Figures(*map(statistics.median, zip(*(each[name] for each in rounds), strict=True)))
+            for name in rounds[0]
+        }
+        mine = medians["meshrun"]
+        for name, (step, first, peak) in medians.items():
+            ratios = (step / mine.step_seconds, mine.first_step_seconds / first, mine.peak_mb / peak)
+            cells = [shape, name, f"{step:.3f}", f"{first:.1f}", f"{peak:.0f}", *(f"{r:.2f}" for r in ratios)]
+            print(f"| {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

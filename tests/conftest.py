@@ -1,0 +1,28 @@
+import os
+
+import pytest
+
+# Before JAX or a cloud client is imported, here and in every process that a test starts.
+os.environ.update(
+    JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true"
+)
+# Compiling is nearly all that a tiny model costs, and this more than halves it.
+os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+    import jax
+
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+def pytest_configure():
+    from meshrun.trainer.environment import configure_jax
+
+    configure_jax()
+    import jax
+
+    jax.config.update("jax_num_cpu_devices", 8)

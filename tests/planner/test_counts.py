@@ -1,0 +1,39 @@
+import pytest
+
+from meshrun.configs import load_config
+from meshrun.planner.chips import peak_flops
+from meshrun.planner.counts import flops_per_token, parameters
+
+
+@pytest.mark.parametrize(
+    ("preset", "published"),
+    [
+        ("gpt2-124m", 124_439_808),
+        ("llama3-8b", 8_030_261_248),
+        ("llama3-70b", 70_553_706_496),
+        ("llama3-405b", 405_853_388_800),
+        ("gpt3-175b", pytest.approx(174.6e9, rel=1e-3)),
+    ],
+)
+def test_presets_have_the_published_number_of_parameters(preset, published):
+    assert parameters(load_config(preset).model) == published
+
+
+def test_flops_are_six_for_each_weight_plus_half_of_full_attention():
+    model = load_config("llama3-8b").model
+    multiplied = 8_030_261_248 - 128_256 * 4096 - 65 * 4096
+    assert flops_per_token(model, 8192) == 6 * multiplied + 12 * 32 * 4096 * 8192 / 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "tflops"),
+    [
+        ("TPU v5 lite", 197),
+        ("TPU v5", 459),
+        ("TPU7x", 2307 / 2),
+        ("NVIDIA H100 80GB HBM3", 989),
+        ("cpu", None),
+    ],
+)
+def test_peak_rates_are_dense_and_per_device(kind, tflops):
+    assert peak_flops(kind) == (tflops and tflops * 1e12)
