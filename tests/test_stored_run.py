@@ -1,0 +1,17 @@
+"""A run that an earlier meshrun stored must open for ever. Never regenerate tests/stored/: add to it."""
+
+import shutil
+
+import numpy as np
+
+from meshrun.configs import load_config
+from meshrun.trainer import train
+from tests.support import ROOT
+
+
+def test_a_run_of_format_1_resumes_as_it_first_went_on(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "tests/stored/run-v1", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    overrides = ["run.steps=5", "data.train=text.txt"]
+    _, metrics = train(load_config("run/config.yaml", overrides))
+    np.testing.assert_allclose([row["loss"] for row in metrics], np.loadtxt("losses.txt"), rtol=1e-5)
