@@ -37,5 +37,5 @@ $(BIN)/uv:
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(INSTALL) --group dev
+	$(INSTALL) --editable ".[tpu,quantise]" --group dev
 	touch $@

@@ -23,7 +23,7 @@ from meshrun.planner.counts import flops_per_token, parameters
 from meshrun.sharding.layout import Layout
 from meshrun.trainer.data.packing import pack
 from meshrun.trainer.environment import configure_jax
-from meshrun.trainer.step import Program
+from meshrun.trainer.program import Program
 
 # Llama 3.2 1B's shape.
 FULL = [

@@ -9,6 +9,7 @@ from .errors import InputError
 from .section import Section
 
 REST = -1
+_LARGEST_AXIS = 2**20
 
 
 class MeshConfig(Section):
@@ -17,8 +18,14 @@ class MeshConfig(Section):
 
     data: int = 1
     """Copies of the model, each with its share of the batch."""
+    stage: int = 1
+    """Splits the layers into a pipeline."""
     fsdp: int = REST
     """Splits the batch, and also weights, gradients and optimiser state. 1 if another axis is -1."""
+    expert: int = 1
+    """Splits the experts. To all other weights, and to the batch, it is more `fsdp`."""
+    context: int = 1
+    """Splits each row's length, and weights as `fsdp` does."""
     tensor: int = 1
     """Splits heads, the MLP's width and the vocabulary."""
 
@@ -32,8 +39,10 @@ class MeshConfig(Section):
     @field_validator("*")
     @classmethod
     def _positive_or_rest(cls, size: int) -> int:
-        if size < 1 and size != REST:
-            raise ValueError(f"an axis has 1 device or more, or -1 for all that are left, not {size}")
+        if not 1 <= size <= _LARGEST_AXIS and size != REST:
+            raise ValueError(
+                f"an axis has 1 to {_LARGEST_AXIS:,} devices, or -1 for all that are left, not {size}"
+            )
         return size
 
     @model_validator(mode="after")
@@ -48,7 +57,7 @@ class MeshConfig(Section):
 
     @property
     def batch_shards(self) -> int:
-        return abs(self.data * self.fsdp)
+        return abs(self.data * self.fsdp * self.expert)
 
     def filled(self, devices: int) -> Self:
         """This mesh on so many devices, with no -1 left."""

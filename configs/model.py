@@ -35,6 +35,8 @@ class ModelConfig(Section):
     """Whether the head reuses the embedding."""
     dropout: Fraction = 0.0
     """Dropout on the embedding and on what each attention and MLP adds to the residual stream."""
+    sliding_window: Size | None = None
+    """How many tokens each one attends to, itself included; null for its whole document."""
     norm_eps: Positive = 1e-5
     """The epsilon of every norm."""
     init_std: Positive = 0.02
@@ -73,6 +75,10 @@ class ModelConfig(Section):
 
     @property
     def longest_row(self) -> int | None:
+        return None
+
+    @property
+    def expert_count(self) -> int | None:
         return None
 
     @property

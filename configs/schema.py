@@ -7,7 +7,7 @@ from pydantic import Field, SerializeAsAny, field_validator, model_validator
 
 from .data import DataConfig
 from .families import FAMILIES, LlamaConfig
-from .fit import check_fit
+from .fit import Workload
 from .mesh import MeshConfig
 from .model import ModelConfig
 from .optimizer import OptimizerConfig
@@ -48,13 +48,17 @@ class RunConfig(Section):
                 f"data.seq_len={self.data.seq_len} is more than the model's {self.model.longest_row} "
                 "positions. Shorten the rows or raise model.max_positions"
             )
-        check_fit(self.mesh, self.model, self.data, self.step)
+        self.workload.check(self.mesh)
         return self
+
+    @property
+    def workload(self) -> Workload:
+        return Workload(self.model, self.data, self.step)
 
     def mesh_on(self, devices: int) -> MeshConfig:
         """The mesh on so many devices, checked against the model and the batch."""
         mesh = self.mesh.filled(devices)
-        check_fit(mesh, self.model, self.data, self.step)
+        self.workload.check(mesh)
         return mesh
 
     def with_keys(self, section: str, **values: Any) -> Self:

@@ -12,10 +12,11 @@ from ..sharding.axes import Axes
 from .decoder import Decoder
 from .gpt2 import GPT2
 from .llama import Llama
+from .mixtral import Mixtral
 
 type Params = PyTree[Array]
 
-MODELS: dict[str, Callable[..., Decoder]] = {"llama": Llama, "gpt2": GPT2}
+MODELS: dict[str, Callable[..., Decoder]] = {"llama": Llama, "gpt2": GPT2, "mixtral": Mixtral}
 
 
 class Blueprint:

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key
 
+from ..configs.pipeline import Pipeline
+
 # Per-row figures that a block reports, such as a router's loss. The stack sums them over layers.
 type Auxiliary = dict[str, Float[Array, "batch ..."]]
 
@@ -17,9 +19,12 @@ class Compute:
     """How to compute, as opposed to what: chosen from the config and the chip."""
 
     dtype: Any = jnp.float32
+    quantise: str | None = None
     attention: str = "xla"
     remat: str = "none"
     scan: bool = True
+    pipeline: Pipeline | None = None
+    platform: str = "cpu"
 
     def for_decoding(self) -> Self:
         return dataclasses.replace(self, remat="none", scan=True)
@@ -44,7 +49,7 @@ class Context:
     # One key for each row, so that no mesh or microbatch changes a draw. None switches dropout off.
     keys: Key[Array, " batch"] | None = None
     cache: Cache | None = None
-    layer: Int[Array, ""] | int = 0
+    layer: Int[Array, ""] | int | None = None
     compute: Compute = field(default=Compute(), metadata={"static": True})
 
     def fork(self, site: Int[Array, ""] | int) -> Self:

@@ -7,7 +7,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from ..configs.model import ModelConfig
-from ..sharding.axes import constrain
+from ..sharding.axes import STREAM, constrain
 from .context import Auxiliary, Context
 from .layers.block import Layer, Stream
 from .layers.dropout import dropout
@@ -34,7 +34,7 @@ class Decoder(nnx.Module):
 
     def __call__(self, tokens: Int[Array, "batch length"], context: Context) -> tuple[Stream, Auxiliary]:
         """The final hidden states. The head is left to the loss, which never holds all logits."""
-        x = constrain(self.embed(tokens, context).astype(context.compute.dtype), "batch", "stream", None)
+        x = constrain(self.embed(tokens, context).astype(context.compute.dtype), *STREAM)
         x, auxiliary = self.stack(dropout(x, self.dropout_rate, context.fork(0)), context.fork(1))
         return self.norm(x), auxiliary
 

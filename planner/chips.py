@@ -16,6 +16,8 @@ class Chip:
     memory_gib: float
     source: str
     devices: int = 1
+    torus: int = 0
+    pod: int = 0
 
 
 @functools.cache

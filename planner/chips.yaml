@@ -1,10 +1,11 @@
 # Dense peak rates for each chip, in TFLOP/s. `kinds` are patterns for JAX's `device_kind`.
 # `devices` is how many JAX devices one chip shows, where that isn't one.
-v4: {kinds: [TPU v4], tflops: {bf16: 275, int8: 275}, memory_gib: 32, source: jax-ml/scaling-book}
-v5e: {kinds: [TPU v5 lite, TPU v5e], tflops: {bf16: 197, int8: 394}, memory_gib: 16, source: jax-ml/scaling-book}
-v5p: {kinds: [TPU v5, TPU v5p], tflops: {bf16: 459, int8: 918}, memory_gib: 95, source: Cloud TPU documentation}
-v6e: {kinds: [TPU v6 lite, TPU v6e], tflops: {bf16: 918, fp8: 918, int8: 1836}, memory_gib: 32, source: Cloud TPU documentation}
-7x: {kinds: [TPU7x], devices: 2, tflops: {bf16: 2307, fp8: 4614}, memory_gib: 192, source: Cloud TPU documentation}
+# A TPU's `torus` has so many dimensions, and its largest slice has `pod` chips.
+v4: {kinds: [TPU v4], tflops: {bf16: 275, int8: 275}, memory_gib: 32, torus: 3, pod: 4096, source: jax-ml/scaling-book}
+v5e: {kinds: [TPU v5 lite, TPU v5e], tflops: {bf16: 197, int8: 394}, memory_gib: 16, torus: 2, pod: 256, source: jax-ml/scaling-book}
+v5p: {kinds: [TPU v5, TPU v5p], tflops: {bf16: 459, int8: 918}, memory_gib: 95, torus: 3, pod: 6144, source: Cloud TPU documentation}
+v6e: {kinds: [TPU v6 lite, TPU v6e], tflops: {bf16: 918, fp8: 918, int8: 1836}, memory_gib: 32, torus: 2, pod: 256, source: Cloud TPU documentation}
+7x: {kinds: [TPU7x], devices: 2, tflops: {bf16: 2307, fp8: 4614}, memory_gib: 192, torus: 3, pod: 9216, source: Cloud TPU documentation}
 v100: {kinds: ["*V100-SXM*"], tflops: {fp16: 125}, memory_gib: 32, source: stas00/ml-engineering}
 a100-40gb: {kinds: ["*A100*40GB*"], tflops: {bf16: 312, fp16: 312, int8: 624}, memory_gib: 40, source: stas00/ml-engineering}
 a100: {kinds: ["*A100*80GB*"], tflops: {bf16: 312, fp16: 312, int8: 624}, memory_gib: 80, source: stas00/ml-engineering}

@@ -14,6 +14,7 @@ def flops_per_token(model: ModelConfig, seq_len: int) -> float:
     weights = (
         model.layers * (model.attention_weights + model.active_mlp_weights) + model.vocab * model.d_model
     )
-    keys_seen = seq_len / 2
+    window = min(model.sliding_window or seq_len, seq_len)
+    keys_seen = window - window**2 / (2 * seq_len)
     attention = model.layers * 2 * model.heads * model.head_dim * keys_seen
     return 6 * (weights + attention)

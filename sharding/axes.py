@@ -1,5 +1,7 @@
 """The rules from logical axes, which models name, to mesh axes."""
 
+import math
+
 import jax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array
@@ -7,31 +9,43 @@ from jaxtyping import Array
 type Axes = tuple[str | None, ...]
 
 RULES: dict[str, tuple[str, ...]] = {
-    "batch": ("data", "fsdp"),
-    "length": (),
-    # The length of the residual stream. Between matrix products `tensor` has no width to split.
-    "stream": ("tensor",),
-    "embed": ("fsdp",),
+    "batch": ("data", "fsdp", "expert"),
+    "length": ("context",),
+    "embed": ("fsdp", "expert", "context"),
     "heads": ("tensor",),
     "mlp": ("tensor",),
-    "vocab": ("tensor",),
+    # The embedding and the head belong to no stage, so all stages share their work.
+    "vocab": ("tensor", "stage"),
+    "experts": ("expert",),
+    "layers": ("stage",),
     "positions": (),
-    "layers": (),
+    "stream_length": ("context", "tensor"),
+    "stream_width": ("tensor",),
 }
 
+# The residual stream. Between products `tensor` splits its length (arXiv:2205.05198), or else its width.
+STREAM: Axes = ("batch", "stream_length", "stream_width")
 
-def spec(axes: Axes, shape: tuple[int, ...]) -> PartitionSpec:
-    """The partition of an array on the current mesh. A mesh axis that doesn't divide it is left out."""
+
+def spec(axes: Axes, shape: tuple[int, ...], spread: tuple[str, ...] = ()) -> PartitionSpec:
+    """The partition of an array on the current mesh. `spread` names more mesh axes to split `embed` over.
+
+    A mesh axis serves the first dimension that asks for it and that it divides.
+    """
     sizes = dict(jax.sharding.get_abstract_mesh().shape)
     partition = []
     for logical, extent in zip(axes, shape, strict=True):
         taken = []
-        for name in RULES[logical] if logical else ():
+        for name in RULES[logical] + (spread if logical == "embed" else ()) if logical else ():
             if sizes.get(name, 1) > 1 and extent % sizes[name] == 0:
                 extent //= sizes.pop(name)
                 taken.append(name)
         partition.append(tuple(taken) or None)
     return PartitionSpec(*partition)
+
+
+def shard_count(*partitions: str | tuple[str, ...] | None) -> int:
+    return math.prod(jax.sharding.get_abstract_mesh().shape[name] for name in mesh_axes(*partitions))
 
 
 def on_one_device() -> bool:
@@ -50,3 +64,16 @@ def gathered(weight: Array, axes: Axes) -> Array:
 def mesh_axes(*partitions: str | tuple[str, ...] | None) -> tuple[str, ...]:
     """Entries of a PartitionSpec as one tuple of names, as collectives take them."""
     return tuple(name for part in partitions if part for name in ((part,) if isinstance(part, str) else part))
+
+
+def rows_first(array: Array) -> Axes:
+    return ("batch",) + (None,) * (array.ndim - 1)
+
+
+def split_rows(x: Array, parts: int) -> Array:
+    """`[batch, ...]` as `[parts, batch / parts, ...]`. Each part takes rows of every shard, so none moves."""
+    return x.reshape(-1, parts, *x.shape[1:]).swapaxes(0, 1)
+
+
+def join_rows(x: Array) -> Array:
+    return x.swapaxes(0, 1).reshape(-1, *x.shape[2:])

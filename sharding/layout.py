@@ -1,5 +1,6 @@
 """Devices arranged as a mesh."""
 
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -16,13 +17,25 @@ from .axes import Axes, spec
 @dataclass(frozen=True)
 class Layout:
     mesh: Mesh
+    sizes: MeshConfig
+    # The axes that cross the slow network between TPU slices or GPU nodes.
+    slow_axes: tuple[str, ...]
 
     @classmethod
     def of(cls, sizes: MeshConfig, devices: Sequence[Any]) -> "Layout":
         names, shape = zip(*sizes, strict=True)
-        grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+        islands = len({getattr(device, "slice_index", 0) for device in devices})
+        between = across_islands(shape, islands)
+        if islands == 1:
+            grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
+        else:
+            within = [size // part for size, part in zip(shape, between, strict=True)]
+            grid = mesh_utils.create_hybrid_device_mesh(
+                within, between, devices, allow_split_physical_axes=True
+            )
         # Automatic axes let a user's own model, and Optax, run with no annotation at all.
-        return cls(Mesh(grid, names, axis_types=(AxisType.Auto,) * len(names)))
+        mesh = Mesh(grid, names, axis_types=(AxisType.Auto,) * len(names))
+        return cls(mesh, sizes, tuple(name for name, part in zip(names, between, strict=True) if part > 1))
 
     @property
     def device(self) -> Any:
@@ -33,10 +46,23 @@ class Layout:
         """Gives logical axes their meaning. It needs no real device, so it serves ahead-of-time compiles."""
         return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)
 
-    def sharding(self, axes: Axes = (), shape: tuple[int, ...] = ()) -> NamedSharding:
+    def sharding(
+        self, axes: Axes = (), shape: tuple[int, ...] = (), spread: tuple[str, ...] = ()
+    ) -> NamedSharding:
         with self.tracing():
-            return NamedSharding(self.mesh, spec(axes, shape))
+            return NamedSharding(self.mesh, spec(axes, shape, spread))
 
-    def place(self, array: Any, axes: Axes) -> jax.ShapeDtypeStruct:
+    def place(self, array: Any, axes: Axes, spread: tuple[str, ...] = ()) -> jax.ShapeDtypeStruct:
         """The array's shape and type, with the sharding that its axes give it."""
-        return jax.ShapeDtypeStruct(array.shape, array.dtype, sharding=self.sharding(axes, array.shape))
+        return jax.ShapeDtypeStruct(
+            array.shape, array.dtype, sharding=self.sharding(axes, array.shape, spread)
+        )
+
+
+def across_islands(shape: Sequence[int], islands: int) -> list[int]:
+    """How much of each axis lies between islands. The first axes talk least, so they take all that they can."""
+    between = []
+    for size in shape:
+        between.append(math.gcd(size, islands))
+        islands //= between[-1]
+    return between

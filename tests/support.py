@@ -14,7 +14,7 @@ import numpy as np
 from meshrun.configs import load_config
 from meshrun.sharding.layout import Layout
 from meshrun.trainer.data.packing import pack
-from meshrun.trainer.step import Program
+from meshrun.trainer.program import Program
 
 ROOT = Path(__file__).parent.parent
 MESHRUN = [sys.executable, "-P", "-m", "meshrun.cli"]

@@ -10,7 +10,7 @@ from ..corpus import Tokens
 from ..models.blueprint import Params
 from .data.batches import EvalBatches
 from .data.feed import feed
-from .step import Program
+from .program import Program
 
 
 def evaluate(

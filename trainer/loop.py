@@ -20,10 +20,12 @@ from .data.batches import TrainBatches
 from .data.feed import feed
 from .evaluate import evaluate
 from .interrupts import stop_requests
+from .placement import stored_form
+from .program import Program
 from .progress import progress_line, say
 from .start import Start
 from .state import TrainState
-from .step import Metrics, Program
+from .step import Metrics
 
 _MOST_SKIPPED = 20
 
@@ -49,7 +51,7 @@ class Loop:
                 self._event("fault", error=str(error)[:1000])
                 raise
             self._event("end" if state.step == self.config.run.steps else "stop", step=int(state.step))
-        return state
+        return self.program.to_stored(state)
 
     def _train(self, train_step: jax.stages.Compiled, state: TrainState) -> TrainState:
         config, last = self.config, self.config.run.steps
@@ -84,7 +86,9 @@ class Loop:
                         "Lower optimizer.lr or check the data; the run resumes from its last checkpoint."
                     )
                 if saving and not skipped:
-                    saver.save(step, state, make_record(config, self.start.corpus, step))
+                    saver.save(
+                        step, self.program.to_stored(state), make_record(config, self.start.corpus, step)
+                    )
                     saved_at = time.monotonic()
                 if stopping:
                     break
@@ -111,12 +115,16 @@ class Loop:
         origin, kind, count = self.start.origin, self.program.layout.device.device_kind, jax.device_count()
         size = parameters(self.config.model)
         say(f"{size:,} parameters on {count} x {kind}, mesh={self.mesh}, in {self.start.folder.path}")
+        for note in self.program.notes:
+            say(note)
         self._event(
             "start", step=self.start.step, device=kind, processes=jax.process_count(), mesh=dict(self.mesh)
         )
         if origin is None:
             return self.program.initialise()
-        state = restore(origin.path, self.program.state)
+        state = self.program.to_live(
+            restore(origin.path, stored_form(self.program.places)), self.program.places
+        )
         self._event("restore", step=origin.step, path=origin.path)
         finished = origin.step == self.config.run.steps
         say(f"Restored {origin.path}." + " The run is finished; raise run.steps to extend it." * finished)

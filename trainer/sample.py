@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int, Key
 from ..configs import InputError
 from ..models.blueprint import Params
 from ..models.context import Cache, Context
-from .step import Program
+from .program import Program
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,10 @@ def generate(
 ) -> list[int]:
     """At most `most` tokens that follow the prompt, up to but without the end of the document."""
     shape = program.config.model
+    if program.compute.pipeline:
+        raise InputError(
+            "One text cannot fill a pipeline. Sample with mesh.stage=1; any checkpoint opens so."
+        )
     if prompt.max() >= shape.vocab:
         raise InputError(
             f"The prompt has token {prompt.max()}, but the model knows {shape.vocab}. Change it."

@@ -5,6 +5,7 @@ import optax
 from jaxtyping import Array, Int
 
 from ..models.blueprint import Params
+from .loss_scale import LossScale
 
 
 @jax.tree_util.register_dataclass
@@ -17,3 +18,4 @@ class TrainState:
     opt_state: optax.OptState
     # How many of the latest steps in a row had a non-finite gradient, and so changed nothing.
     skipped: Int[Array, ""]
+    loss_scale: LossScale

@@ -1,6 +1,5 @@
-"""The compiled functions of a run, built from the config and the layout alone."""
+"""The mathematics of a step, as pure functions."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,10 +10,11 @@ from jaxtyping import Array, Key, PyTree
 
 from ..configs import RunConfig
 from ..models.blueprint import Blueprint, Params
-from ..sharding.axes import constrain
-from ..sharding.layout import Layout
-from .compute import choose_compute
-from .optimizers import make_optimizer, state_axes
+from ..models.context import Compute
+from ..sharding.axes import constrain, rows_first, split_rows
+from .loss_scale import LossScale
+from .optimizers import make_optimizer
+from .placement import Place
 from .schedules import make_schedule
 from .state import TrainState
 from .tasks import TASKS, Batch, Loss
@@ -24,59 +24,44 @@ type Metrics = dict[str, Array]
 _WEIGHTS_STREAM, _DROPOUT_STREAM = range(2)
 
 
-class Program:
-    """Nothing is allocated until `initialise` or a step is called, so this works for devices we don't have."""
-
-    def __init__(self, config: RunConfig, layout: Layout) -> None:
-        self.config, self.layout = config, layout
-        self.compute = choose_compute(config, layout)
+class Step:
+    def __init__(self, config: RunConfig, compute: Compute) -> None:
+        self.config = config
         self.blueprint = Blueprint(config.model)
-        self.task = TASKS[config.task.name](config, self.compute)
+        self.task = TASKS[config.task.name](config, compute)
         self.optimizer = make_optimizer(config.optimizer, self.blueprint.axes)
         self.schedule = make_schedule(config.optimizer, config.run.steps)
+        self._parts = (
+            1 if compute.pipeline else config.step.microbatches
+        )  # A pipeline splits the batch itself.
+        self._scales_loss = compute.dtype == jnp.float16
 
-        shapes = jax.eval_shape(self._fresh_state, self.blueprint.shapes)
-        opt_axes = state_axes(shapes.opt_state, shapes.params, self.blueprint.axes)
-        self.axes: Any = TrainState(step=(), params=self.blueprint.axes, opt_state=opt_axes, skipped=())  # type: ignore
-        self.state: TrainState = jax.tree.map(layout.place, shapes, self.axes)
-        self.batch: Batch = {
-            name: layout.place(x, _rows_first(x)) for name, x in self.task.batch_shapes().items()
-        }
+    def first_state(self) -> TrainState:
+        return self.state_of(self.blueprint.initialise(self._key(_WEIGHTS_STREAM)))
 
-        state, everywhere = shardings(self.state), layout.sharding()
-        self.initialise = self.jit(self._initialise, out_shardings=state)
-        self.train_step = self.jit(self._train_step, out_shardings=(state, everywhere), donate_argnums=0)
-        self.eval_step = self.jit(self._eval_step, out_shardings=everywhere)
+    def state_of(self, params: Params) -> TrainState:
+        return TrainState(jnp.int32(0), params, self.optimizer.init(params), jnp.int32(0), LossScale.first())
 
-    def jit(self, function: Callable[..., Any], **options: Any) -> Any:
-        @functools.wraps(function)
-        def on_layout(*args: Any) -> Any:
-            with self.layout.tracing():
-                return function(*args)
-
-        return jax.jit(on_layout, **options)
-
-    def compile(self) -> jax.stages.Compiled:
-        return self.train_step.lower(self.state, self.batch).compile()
-
-    def gradients(self, params: Params, batch: Batch, step: Array) -> tuple[Loss, Params]:
-        """The summed loss of a batch, and the gradient of its mean."""
+    def gradients(self, params: Params, batch: Batch, step: Array, scale: Any = 1.0) -> tuple[Loss, Params]:
+        """The summed loss of a batch, and the gradient of its mean. `scale` applies only on the way."""
         step_key = jax.random.fold_in(self._key(_DROPOUT_STREAM), step)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(step_key, jnp.arange(self.config.data.batch_size))
 
         def objective(params: Params, rows: Batch, keys: Array) -> tuple[Array, Loss]:
             loss = self.task.loss(self.blueprint.bind(params), rows, keys)
-            return loss.total, loss
+            return scale * loss.objective, loss
 
         def differentiate(rows: Batch, keys: Array) -> tuple[Loss, Params]:
             gradients, loss = jax.grad(objective, has_aux=True)(params, rows, keys)
-            return loss, jax.lax.with_sharding_constraint(gradients, shardings(self.state.params))
+            return loss, jax.tree.map(lambda g, axes: constrain(g, *axes), gradients, self.blueprint.axes)
 
-        loss, gradients = _accumulate(differentiate, self.config.step.microbatches, batch, keys)
-        return loss, optax.tree.scale(1 / _nonzero(loss.weight), gradients)
+        loss, gradients = _accumulate(differentiate, self._parts, batch, keys)
+        return loss, optax.tree.scale(1 / (scale * _nonzero(loss.weight)), gradients)
 
-    def _train_step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        loss, gradients = self.gradients(state.params, batch, state.step)
+    def train(self, state: TrainState, batch: Batch, places: Any) -> tuple[TrainState, Metrics]:
+        # The objective is a sum, so the scale that suits a mean is divided by about the number of its terms.
+        scale = state.loss_scale.value / self.config.data.tokens_per_step if self._scales_loss else 1.0
+        loss, gradients = self.gradients(state.params, batch, state.step, scale)
         norm = optax.tree.norm(gradients)
         rate = jnp.asarray(self.schedule(state.step), jnp.float32)
 
@@ -87,51 +72,41 @@ class Program:
             return optax.tree.add_scale(params, -rate, direction), opt_state
 
         sound = jnp.isfinite(norm) & jnp.isfinite(loss.total)
-        params, opt_state = jax.lax.cond(sound, update, lambda *same: same, state.params, state.opt_state)
-        skipped = jnp.where(sound, 0, state.skipped + 1)
-        means = {
-            name: total / _nonzero(loss.weight)
-            for name, total in {"loss": loss.total, **loss.metrics}.items()
+        opt_state = jax.tree.map(Place.on_device, places.opt_state, state.opt_state)
+        params, opt_state = jax.lax.cond(sound, update, lambda *same: same, state.params, opt_state)
+
+        sums = {"loss": loss.total, **loss.metrics}
+        metrics = {name: total / _nonzero(loss.weight) for name, total in sums.items()} | {
+            "grad_norm": norm,
+            "lr": rate,
         }
-        return TrainState(state.step + 1, params, opt_state, skipped), means | {"grad_norm": norm, "lr": rate}
+        loss_scale = state.loss_scale
+        if self._scales_loss:
+            metrics["loss_scale"] = loss_scale.value
+            # An overflow that a smaller scale will cure is routine, and no sign of a diverging run.
+            sound, loss_scale = (
+                sound | (jnp.isfinite(loss.total) & (loss_scale.value > 1)),
+                loss_scale.after(~sound),
+            )
+        skipped = jnp.where(sound, 0, state.skipped + 1)
+        return TrainState(state.step + 1, params, opt_state, skipped, loss_scale), metrics
 
-    def _eval_step(self, params: Params, batch: Batch) -> Loss:
+    def evaluate(self, params: Params, batch: Batch) -> Loss:
         model = self.blueprint.bind(params)
-        return _accumulate(
-            lambda rows: self.task.loss(model, rows, None), self.config.step.microbatches, batch
-        )
-
-    def _initialise(self) -> TrainState:
-        return self._fresh_state(self.blueprint.initialise(self._key(_WEIGHTS_STREAM)))
-
-    def _fresh_state(self, params: Params) -> TrainState:
-        return TrainState(jnp.int32(0), params, self.optimizer.init(params), skipped=jnp.int32(0))
+        return _accumulate(lambda rows: self.task.loss(model, rows, None), self._parts, batch)
 
     def _key(self, stream: int) -> Key[Array, ""]:
         return jax.random.fold_in(jax.random.key(self.config.run.seed), stream)
-
-
-def shardings(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda array: array.sharding, tree)
 
 
 def _accumulate[T](function: Callable[..., T], microbatches: int, *rows: PyTree) -> T:
     """The sum of `function` over equal parts of the rows."""
     if microbatches == 1:
         return function(*rows)
-
-    def split(x: Array) -> Array:
-        # Every microbatch takes some rows of every shard, so no row changes device.
-        return constrain(x.reshape(-1, microbatches, *x.shape[1:]).swapaxes(0, 1), None, *_rows_first(x))
-
-    parts = jax.tree.map(split, rows)
+    parts = jax.tree.map(lambda x: constrain(split_rows(x, microbatches), None, *rows_first(x)), rows)
     function = jax.jit(function)  # Traced once, for its shapes and for the loop.
     zeros = optax.tree.zeros_like(jax.eval_shape(function, *jax.tree.map(lambda x: x[0], parts)))
     return jax.lax.scan(lambda total, part: (optax.tree.add(total, function(*part)), None), zeros, parts)[0]
-
-
-def _rows_first(array: Any) -> tuple[str | None, ...]:
-    return ("batch",) + (None,) * (array.ndim - 1)
 
 
 def _nonzero(weight: Array) -> Array:

@@ -1,7 +1,8 @@
-"""The head and its cross-entropy in one, a chunk of tokens at a time, so that the logits never exist at once.
+"""The head and its cross-entropy in one, so that the logits never exist at once.
 
-The loss is a weighted sum, so a chunk's gradients are known as soon as its logits are. Taking them there
-saves computing the logits a second time in the backward pass.
+By chunks of tokens is the faster way. The loss is a weighted sum, so a chunk's gradients are known as soon as
+its logits are, and nothing is computed twice; but a device holds the whole gradient of its part of the head.
+By chunks of the vocabulary computes the logits twice, and holds only a chunk of the head at a time.
 """
 
 import functools
@@ -11,9 +12,12 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from ...sharding.axes import mesh_axes, spec
+from ...sharding.axes import constrain, mesh_axes, shard_count, spec
 
-CHUNK_LOGITS = 2**23
+# A CPU wants a chunk in its cache, and an accelerator wants enough rows to hide reading the head.
+CHUNK_LOGITS = {"cpu": 2**23, "tpu": 2**27, "gpu": 2**28}
+MOST_GATHERED_WEIGHTS = 2**27
+_NEVER = -1e30  # Finite, because a whole chunk may be padding.
 
 
 def cross_entropy_sum(
@@ -22,17 +26,57 @@ def cross_entropy_sum(
     targets: Int[Array, "batch length"],
     weights: Float[Array, "batch length"],
     vocab_size: int,
+    platform: str,
 ) -> Float[Array, ""]:
     """Rows of `head` from `vocab_size` on are padding and get no probability."""
+    words, width = spec(("vocab", "embed"), head.shape)
+    too_large = width and head.size // shard_count(words) > MOST_GATHERED_WEIGHTS
+    by_chunks = _by_words if too_large else _by_tokens
+    return by_chunks(hidden, head, targets, weights, vocab_size, CHUNK_LOGITS[platform])
+
+
+def _by_words(
+    hidden: Array, head: Array, targets: Array, weights: Array, vocab_size: int, most: int
+) -> Array:
+    shards = shard_count(spec(("vocab",), head.shape[:1])[0])
+    tokens, words = (
+        targets.size // shard_count(*spec(("batch", "length"), targets.shape)),
+        len(head) // shards,
+    )
+    count = next((n for n in range(-(-tokens * words // most), words) if words % n == 0), words)
+
+    def split(x: Array) -> Array:
+        return x.reshape(shards, count, -1, *x.shape[1:]).swapaxes(0, 1)
+
+    # A float32 copy for each shard, so that the gradient adds up exactly, and across shards only once.
+    copies = jnp.broadcast_to(hidden.astype(jnp.float32), (shards, *hidden.shape))
+    copies = constrain(copies, "vocab", "batch", "length", None)
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def chunk(part: tuple[Array, Array]) -> tuple[Array, Array]:
+        rows, ids = constrain(part[0].astype(hidden.dtype), "vocab", None, None), part[1][:, None, None]
+        logits = jnp.einsum(
+            "sble,sve->sblv", copies.astype(hidden.dtype), rows, preferred_element_type=jnp.float32
+        )
+        logits = jnp.where(ids < vocab_size, constrain(logits, "vocab", "batch", "length", None), _NEVER)
+        return jax.nn.logsumexp(logits, -1), jnp.where(ids == targets[..., None], logits, 0).sum(-1)
+
+    chunks = constrain(split(head), None, "vocab", None, "embed"), split(jnp.arange(len(head)))
+    totals, picked = jax.lax.map(chunk, chunks)
+    return (weights * (jax.nn.logsumexp(totals, (0, 1)) - picked.sum((0, 1)))).sum()
+
+
+def _by_tokens(
+    hidden: Array, head: Array, targets: Array, weights: Array, vocab_size: int, most: int
+) -> Array:
     rows, words = spec(("batch", "length"), targets.shape), spec(("vocab", None), head.shape)
     row_axes, vocab_axes = mesh_axes(*rows), mesh_axes(*words)
 
     def local(hidden: Array, head: Array, targets: Array, weights: Array) -> Array:
-        everywhere = row_axes + vocab_axes
         hidden = jax.lax.pcast(hidden, vocab_axes, to="varying")
         head = jax.lax.pcast(head, row_axes, to="varying")
         flat = (x.reshape(targets.size, *x.shape[2:]) for x in (hidden, targets, weights))
-        return jax.lax.psum(_shard_loss(head, *flat, vocab_size, vocab_axes), everywhere)
+        return jax.lax.psum(_shard_loss(head, *flat, (vocab_size, vocab_axes, most)), row_axes + vocab_axes)
 
     if row_axes or vocab_axes:
         local = jax.shard_map(local, in_specs=(rows, words, rows, rows), out_specs=PartitionSpec())
@@ -44,10 +88,10 @@ def _loss_and_gradients(
     hidden: Float[Array, "tokens embed"],
     targets: Int[Array, " tokens"],
     weights: Float[Array, " tokens"],
-    vocab_size: int,
-    vocab_axes: tuple[str, ...],
+    settings: tuple[int, tuple[str, ...], int],
 ) -> tuple[Array, tuple[Array, Array]]:
     """The loss of the targets that fall in this shard of the vocabulary, and the gradients of the whole."""
+    vocab_size, vocab_axes, most = settings
     words = jnp.arange(len(head)) + (jax.lax.axis_index(vocab_axes) * len(head) if vocab_axes else 0)
 
     def chunk(d_head: Array, tokens: tuple[Array, Array, Array]) -> tuple[Array, tuple[Array, Array]]:
@@ -68,7 +112,7 @@ def _loss_and_gradients(
         d_head += jnp.einsum("tv,te->ve", d_logits, x, preferred_element_type=jnp.float32)
         return d_head, (loss, d_logits @ head)
 
-    count = -(-len(hidden) * len(head) // CHUNK_LOGITS)
+    count = -(-len(hidden) * len(head) // most)
     size = -(-len(hidden) // count)
 
     def split(x: Array) -> Array:
@@ -80,16 +124,12 @@ def _loss_and_gradients(
     return losses.sum(), (d_head, d_hidden.reshape(count * size, -1)[: len(hidden)])
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4, 5))
-def _shard_loss(
-    head: Array, hidden: Array, targets: Array, weights: Array, vocab_size: int, vocab_axes: tuple[str, ...]
-) -> Array:
-    return _loss_and_gradients(head, hidden, targets, weights, vocab_size, vocab_axes)[0]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def _shard_loss(head: Array, hidden: Array, targets: Array, weights: Array, settings: tuple) -> Array:
+    return _loss_and_gradients(head, hidden, targets, weights, settings)[0]
 
 
-def _scale_gradients(
-    _size: int, _axes: tuple[str, ...], gradients: tuple[Array, Array], scale: Array
-) -> tuple:
+def _scale_gradients(_settings: tuple, gradients: tuple[Array, Array], scale: Array) -> tuple:
     dtype = gradients[1].dtype
     return *((gradient * scale).astype(dtype) for gradient in gradients), None, None
 

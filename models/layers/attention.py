@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 from ...configs.model import ModelConfig
 from ..context import Context
 from ..kernels.attention import attend
-from ..kernels.plain_attention import Keys, Queries, masked_attention
+from ..kernels.plain_attention import Keys, Queries, in_reach, masked_attention
 from .linear import Linear
 from .rotary import Rotary
 
@@ -26,7 +26,7 @@ class Attention(nnx.Module):
         )
         shape = (config.heads * config.head_dim, config.d_model)
         self.out = Linear(shape, ("heads", "embed"), config.residual_std, bias=bias, rngs=rngs)
-        self.head_dim, self.rotary = config.head_dim, rotary
+        self.head_dim, self.rotary, self.window = config.head_dim, rotary, config.sliding_window
 
     def __call__(
         self, x: Float[Array, "batch length embed"], context: Context
@@ -39,16 +39,16 @@ class Attention(nnx.Module):
             q, k = self.rotary(q, context.positions), self.rotary(k, context.positions)
         q = q * self.head_dim**-0.5
         if context.cache is None:
-            mixed = attend(q, k, v, context.segments, context.compute.attention)
+            mixed = attend(q, k, v, context.segments, self.window, context.compute)
         else:
-            mixed = _attend_to_cache(q, k, v, context)
+            mixed = _attend_to_cache(q, k, v, self.window, context)
         return self.out(mixed.reshape(*rows, -1), context)
 
 
-def _attend_to_cache(q: Queries, k: Keys, v: Keys, context: Context) -> Queries:
+def _attend_to_cache(q: Queries, k: Keys, v: Keys, window: int | None, context: Context) -> Queries:
     cache, layer = context.cache, context.layer
     assert cache is not None
     new = jax.ds(cache.filled, q.shape[1])
     cache.keys[layer, :, new], cache.values[layer, :, new] = k, v
-    visible = jnp.arange(cache.keys.shape[2]) <= context.positions[..., None]
+    visible = in_reach(context.positions[..., None], jnp.arange(cache.keys.shape[2]), window)
     return masked_attention(q, cache.keys[layer], cache.values[layer], visible)

@@ -3,7 +3,7 @@ from collections.abc import Callable
 from flax import nnx
 from jaxtyping import Array, Float
 
-from ...sharding.axes import constrain
+from ...sharding.axes import STREAM, constrain
 from ..context import Auxiliary, Context
 from .attention import Attention
 from .dropout import dropout
@@ -31,4 +31,4 @@ class Block(nnx.Module):
 
 
 def _leave_stream(x: Stream) -> Stream:
-    return constrain(constrain(x, "batch", "stream", None), "batch", "length", None)
+    return constrain(constrain(x, *STREAM), "batch", "length", None)

@@ -3,9 +3,10 @@
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
-from ...sharding.axes import Axes, constrain, gathered
+from ...sharding.axes import STREAM, Axes, constrain, gathered
 from ..context import Context
 from ..kernels.matmul import project
 
@@ -25,8 +26,9 @@ class Linear(nnx.Module):
         self, x: Float[Array, "batch length inputs"], context: Context
     ) -> Float[Array, "batch length outputs"]:
         axes = self.weight.axes
-        y = project(x, gathered(self.weight[...].astype(x.dtype), axes))
-        y = constrain(y, "batch", *(("stream", None) if axes[0] == "embed" else ("length", axes[0])))
+        y = project(x, gathered(self.weight[...].astype(x.dtype), axes), context.compute.quantise)
+        y = constrain(y, *STREAM) if axes[0] == "embed" else constrain(y, "batch", "length", axes[0])
+        y = checkpoint_name(y, "product")
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 

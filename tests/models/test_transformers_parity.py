@@ -82,7 +82,7 @@ def test_logits_loss_and_gradients_match(family):
         return model.logits(model(batch["tokens"], Context(batch["positions"], batch["segments"]))[0])
 
     np.testing.assert_allclose(ours.jit(logits)(params), reference["logits"], atol=1e-4)
-    loss, gradients = ours.jit(ours.gradients)(params, batch, 0)
+    loss, gradients = ours.jit(ours.step.gradients)(params, batch, 0)
     np.testing.assert_allclose(loss.total / loss.weight, reference["loss"], rtol=1e-5)
     assert_trees_close(gradients, expected, atol=1e-5)
     assert parameters(ours.config.model) == sum(

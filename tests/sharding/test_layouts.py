@@ -1,33 +1,71 @@
 """The layout never changes the mathematics. Each new family, axis or way of computing joins this test."""
 
 import functools
+import itertools
 import math
 
 import jax
 import numpy as np
 import pytest
+import yaml
 
 from meshrun.configs.families import FAMILIES
-from meshrun.trainer.step import shardings
+from meshrun.configs.mesh import MeshConfig
+from meshrun.models.kernels import cross_entropy
+from meshrun.trainer.placement import Place, shardings, stored_form
 from tests.support import assert_trees_close, assert_trees_equal, packed_batch, perturbed, program
 
+# Three layers, which two stages don't divide.
+MODELS = {
+    "llama": ["model.sliding_window=6"],
+    "gpt2": [],
+    "mixtral": ["model.experts=4", "model.expert_capacity=1.25"],
+}
 QUICK = [
     ("llama", "{data: 2, fsdp: 2, tensor: 2}", "step.microbatches=2"),
-    ("llama", "{tensor: 4}", "step.remat=dots"),
-    ("llama", "{fsdp: 1}", "step={microbatches: 4, remat: full, scan: true, attention: reference}"),
-    ("gpt2", "{fsdp: 4, tensor: 2}", "step.scan=true"),
-    ("gpt2", "{data: 8}", "step.remat=full"),
+    ("llama", "{context: 2, tensor: 4}", "step.remat=dots"),
+    ("llama", "{}", "step={microbatches: 4, remat: offload, scan: true, attention: reference}"),
+    ("llama", "{stage: 2, context: 4}", "step={attention: cudnn, interleave: 1, microbatches: 4}"),
+    ("gpt2", "{stage: 2, fsdp: 2, tensor: 2}", "step={remat: full, interleave: 2}"),
+    ("gpt2", "{stage: 3, expert: 2}", "step.microbatches=2"),
+    ("mixtral", "{stage: 2, expert: 2, tensor: 2}", "step={}"),
+    ("mixtral", "{expert: 4, context: 2}", "step.microbatches=2"),
+]
+AXES = list(MeshConfig.model_fields)
+MIXES = [
+    *itertools.combinations(AXES, 1),
+    *itertools.combinations(AXES, 2),
+    ("data", "stage", "tensor"),
+    ("fsdp", "expert", "context"),
+    ("stage", "context", "tensor"),
+]
+ALL = [
+    pytest.param(
+        family, "{" + ", ".join(f"{axis}: 2" for axis in mix) + "}", "step.scan=true", marks=pytest.mark.slow
+    )
+    for family in MODELS
+    for mix in MIXES
 ]
 
 
 def model_keys(family):
-    return [f"model.family={family}", "model.dropout=0.1"]
+    return [f"model.family={family}", "model.layers=3", "model.dropout=0.1", *MODELS[family]]
+
+
+def on_mesh(mesh, *overrides):
+    return program(*overrides, f"mesh={mesh}", devices=math.prod(yaml.safe_load(mesh).values()))
 
 
 def loss_and_gradients(ours, params):
-    placed = jax.device_put((params, packed_batch(ours.config)), shardings((ours.state.params, ours.batch)))
-    loss, gradients = jax.device_get(ours.jit(ours.gradients)(*placed, 3))
-    return loss.total / loss.weight, gradients
+    places = ours.places.params
+
+    def run(params, batch):
+        loss, gradients = ours.step.gradients(jax.tree.map(Place.to_live, places, params), batch, 3)
+        means = jax.tree.map(lambda total: total / loss.weight, (loss.total, loss.metrics))
+        return means, jax.tree.map(Place.to_stored, places, gradients)
+
+    placed = jax.device_put((params, packed_batch(ours.config)), shardings((stored_form(places), ours.batch)))
+    return jax.device_get(ours.jit(run)(*placed))
 
 
 @functools.cache
@@ -37,32 +75,38 @@ def on_one_device(family):
     return params, loss_and_gradients(ours, params)
 
 
-def on_mesh(mesh, *overrides):
-    devices = math.prod(int(pair.split(":")[1]) for pair in mesh.strip("{}").split(","))
-    return program(*overrides, f"mesh={mesh}", devices=devices)
-
-
-@pytest.mark.parametrize(("family", "mesh", "step"), QUICK)
-def test_loss_and_gradients_are_those_of_one_device(family, mesh, step):
+def check(family, mesh, step):
     params, expected = on_one_device(family)
     assert_trees_close(
         loss_and_gradients(on_mesh(mesh, *model_keys(family), step), params), expected, atol=1e-5
     )
 
 
+@pytest.mark.parametrize(("family", "mesh", "step"), QUICK + ALL)
+def test_loss_and_gradients_are_those_of_one_device(family, mesh, step):
+    check(family, mesh, step)
+
+
+def test_the_loss_by_chunks_of_the_vocabulary_is_the_same(monkeypatch):
+    on_one_device("gpt2")
+    monkeypatch.setattr(cross_entropy, "MOST_GATHERED_WEIGHTS", 0)
+    monkeypatch.setitem(cross_entropy.CHUNK_LOGITS, "cpu", 130)
+    check("gpt2", "{fsdp: 2, context: 2, tensor: 2}", "step.scan=true")
+
+
 def test_every_family_is_covered():
-    assert {family for family, _, _ in QUICK} == set(FAMILIES)
+    assert {family for family, _, _ in QUICK} == set(MODELS) == set(FAMILIES)
 
 
 def test_initial_weights_do_not_depend_on_the_mesh():
-    assert_trees_equal(on_mesh("{fsdp: 4, tensor: 2}").initialise().params, program().initialise().params)
+    ours = on_mesh("{stage: 2, fsdp: 2, tensor: 2}", "model.layers=3")
+    assert_trees_equal(ours.to_stored(ours.initialise()), program("model.layers=3").initialise())
 
 
 def test_weights_are_created_sharded():
     ours = on_mesh("{fsdp: 4, tensor: 2}", "model={d_model: 1024, heads: 8, layers: 4, vocab_size: 16384}")
-    memory = ours.initialise.lower().compile().memory_analysis()
-    sizes = [4 * leaf.size for leaf in jax.tree.leaves(ours.state)]
-    np.testing.assert_allclose(memory.output_size_in_bytes, sum(sizes) / 8, rtol=0.01)
-    text = ours.initialise.lower().compile().as_text()
-    assert "[16384,1024]" not in text
-    assert "f32[8192,256]" in text
+    compiled = ours.initialise.lower().compile()
+    whole = sum(4 * leaf.size for leaf in jax.tree.leaves(ours.state))
+    np.testing.assert_allclose(compiled.memory_analysis().output_size_in_bytes, whole / 8, rtol=0.01)
+    assert "[16384,1024]" not in compiled.as_text()
+    assert "f32[8192,256]" in compiled.as_text()

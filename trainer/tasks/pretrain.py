@@ -1,6 +1,7 @@
 """Next-token prediction on packed documents."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Key
 
@@ -19,8 +20,14 @@ class Pretrain(Task):
 
     def loss(self, model: Decoder, batch: Batch, keys: Key[Array, " batch"] | None) -> Loss:
         context = Context(batch["positions"], batch["segments"], keys, compute=self.compute)
-        hidden, _ = model(batch["tokens"], context)
+        hidden, auxiliary = model(batch["tokens"], context)
+        targets, weights = batch["targets"], batch["weights"]
         total = cross_entropy_sum(
-            hidden, model.head_weight, batch["targets"], batch["weights"], model.vocab_size
+            hidden, model.head_weight, targets, weights, model.vocab_size, self.compute.platform
         )
-        return Loss(total, batch["weights"].sum(), {})
+        # A row's figures count once for each of its targets, as its loss does.
+        metrics = {
+            name: jnp.tensordot(weights.sum(1), rows, 1, precision="highest")
+            for name, rows in auxiliary.items()
+        }
+        return Loss(total, weights.sum(), metrics)

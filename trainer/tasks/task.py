@@ -17,6 +17,11 @@ class Loss(NamedTuple):
     weight: Float[Array, ""]
     metrics: dict[str, Float[Array, "..."]]
 
+    @property
+    def objective(self) -> Float[Array, ""]:
+        """What training lowers: metrics named `*_loss` count too, though they are logged apart."""
+        return sum((value for name, value in self.metrics.items() if name.endswith("_loss")), self.total)
+
 
 class Task(ABC):
     def __init__(self, config: RunConfig, compute: Compute) -> None:

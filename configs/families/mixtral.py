@@ -1,0 +1,44 @@
+from typing import Self
+
+from pydantic import model_validator
+
+from ..section import NonNegative, Positive, Size
+from .llama import LlamaConfig
+
+
+class MixtralConfig(LlamaConfig):
+    """Llama with a mixture of experts for each MLP; `mlp_dim` is the width of one expert."""
+
+    family: str = "mixtral"
+    experts: Size = 8
+    """Experts in each layer."""
+    experts_per_token: Size = 2
+    """How many of them a token is routed to."""
+    expert_capacity: Positive | None = None
+    """An expert takes at most this multiple of an even share of each row, earliest tokens first. Null drops
+    no token."""
+    balance_loss: NonNegative = 0.01
+    """Weight of the loss that evens the experts' load in each row. That loss is 1 when the load is even."""
+    router_z_loss: NonNegative = 0.001
+    """Weight of the loss that keeps the router's logits small."""
+
+    @model_validator(mode="after")
+    def _enough_experts(self) -> Self:
+        if self.experts_per_token > self.experts:
+            raise ValueError(
+                f"model.experts_per_token={self.experts_per_token} is more than model.experts={self.experts}. "
+                "Lower it, or add experts"
+            )
+        return self
+
+    @property
+    def expert_count(self) -> int:
+        return self.experts
+
+    @property
+    def mlp_weights(self) -> int:
+        return self.experts * (super().mlp_weights + self.d_model)
+
+    @property
+    def active_mlp_weights(self) -> int:
+        return self.experts_per_token * super().mlp_weights + self.experts * self.d_model

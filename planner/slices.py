@@ -1,0 +1,62 @@
+"""What `--on v5e:256` means: the slices that Cloud TPU offers, and their shapes."""
+
+import itertools
+import math
+import re
+from dataclasses import dataclass
+
+from ..configs.errors import InputError
+from ..configs.messages import suggest
+from .chips import Chip, catalogue
+
+_FLAT = [(1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16)]
+_BELOW_A_CUBE = [(2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4)]
+_CUBE = 4
+
+
+@dataclass(frozen=True)
+class TpuCluster:
+    chip: Chip
+    shape: tuple[int, ...]
+    slices: int
+
+    @property
+    def topology(self) -> str:
+        return "x".join(map(str, self.shape))
+
+    @property
+    def chips(self) -> int:
+        return self.slices * math.prod(self.shape)
+
+    def __str__(self) -> str:
+        return f"{self.chips:,} {self.chip.name} chips ({self.slices} x {self.topology})"
+
+
+def parse_tpus(text: str, slices: int | None = None) -> TpuCluster:
+    """`CHIP:COUNT` counts chips in all. Without `slices`, they make as few equal slices as they can."""
+    tpus = {name: chip for name, chip in catalogue().items() if chip.torus}
+    match = re.fullmatch(r"(\w+):([1-9]\d{0,5})", text.lower())
+    if not match:
+        raise InputError(f"--on {text}: write a chip and how many of them, up to 999,999, such as v5e:256.")
+    if match[1] not in tpus:
+        raise InputError(f"--on {text}: this needs a TPU, one of {', '.join(tpus)}.{suggest(match[1], tpus)}")
+    chip, count = tpus[match[1]], int(match[2])
+    shapes, fewest = slice_shapes(chip), -(-count // chip.pod)
+    for parts in [slices] if slices else range(fewest, 2 * fewest + 1 if fewest > 1 else 2):
+        if count % parts == 0 and count // parts in shapes:
+            return TpuCluster(chip, shapes[count // parts], parts)
+    parts = slices or fewest
+    near = sorted(sorted(shapes, key=lambda size: abs(math.log(size * parts / count)))[:2])
+    raise InputError(
+        f"--on {text}: no {chip.name} slice has {count / parts:g} chips. "
+        f"The nearest are {' and '.join(f'{chip.name}:{size * parts}' for size in near)}."
+    )
+
+
+def slice_shapes(chip: Chip) -> dict[int, tuple[int, ...]]:
+    """For each size of slice, its most even shape."""
+    if chip.torus == 2:
+        return {math.prod(shape): shape for shape in _FLAT}
+    sides = range(_CUBE, 32 + 1, _CUBE)
+    shapes = [*_BELOW_A_CUBE, *itertools.combinations_with_replacement(sides, 3)]
+    return {math.prod(s): s for s in sorted(shapes, key=sum, reverse=True) if math.prod(s) <= chip.pod}

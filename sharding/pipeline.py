@@ -1,0 +1,99 @@
+"""The stack over `stage`: one program in which every stage runs a chunk of layers at each tick.
+
+Stages are a dimension of the arrays, sharded over the mesh axis, so the other five axes work inside as usual.
+In memory the stacked weights are ordered by stage, then by depth in a chunk, then by round.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PyTree
+
+from ..configs.pipeline import Pipeline
+from .axes import STREAM, constrain, join_rows, rows_first, split_rows
+
+
+def arrange(stacked: Array, plan: Pipeline) -> Array:
+    """`[layers, ...]` in natural order to the pipeline's, with zeros for the filler layers."""
+    rest = stacked.shape[1:]
+    filled = jnp.pad(stacked, [(0, plan.slots - plan.layers)] + [(0, 0)] * len(rest))
+    return jnp.moveaxis(filled.reshape(plan.rounds, plan.stages, plan.depth, *rest), 0, 2).reshape(-1, *rest)
+
+
+def unarrange(stacked: Array, plan: Pipeline) -> Array:
+    rest = stacked.shape[1:]
+    by_stage = stacked.reshape(plan.stages, plan.depth, plan.rounds, *rest)
+    return jnp.moveaxis(by_stage, 2, 0).reshape(-1, *rest)[: plan.layers]
+
+
+def timetable(plan: Pipeline) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """As `[ticks, stages]`: the microbatch that a stage works on, the round, and whether it has work at all."""
+    turn = np.arange(plan.ticks)[:, None] - np.arange(plan.stages)
+    busy = (turn >= 0) & (turn < plan.microbatches * plan.rounds)
+    group, place = np.divmod(turn * busy, plan.stages)
+    return group // plan.rounds * plan.stages + place, group % plan.rounds, busy
+
+
+def run_pipeline(
+    plan: Pipeline,
+    layer: Callable[[Array, PyTree, Array, PyTree], tuple[Array, PyTree]],
+    remat: Callable[[Callable[..., Any]], Callable[..., Any]],
+    weights: PyTree,
+    x: Float[Array, "batch length embed"],
+    rows: PyTree,
+) -> tuple[Float[Array, "batch length embed"], PyTree]:
+    """Applies `layer(x, its weights, its index, rows)` for each layer, and sums what the layers report per row."""
+    microbatch, round_, busy = timetable(plan)
+    stage = np.arange(plan.stages)
+
+    @remat
+    def one_layer(
+        x: Array, rounds: PyTree, round_: Array, index: Array, rows: PyTree
+    ) -> tuple[Array, PyTree]:
+        # Picked under `remat`, or the backward pass would keep a copy of the weights from every tick.
+        picked = jax.tree.map(
+            lambda w: w[0] if plan.rounds == 1 else w.at[round_].get(mode="promise_in_bounds"), rounds
+        )
+        y, report = layer(x, picked, index, rows)
+        if plan.slots == plan.layers:
+            return y, report
+        real = index < plan.layers
+        return jnp.where(real, y, x), jax.tree.map(lambda each: jnp.where(real, each, 0), report)
+
+    def tick(previous: Array, now: tuple[Array, Array, PyTree]) -> tuple[Array, tuple[Array, PyTree]]:
+        fresh, round_, rows = now
+        entering = (stage == 0) & (round_ == 0)
+        x = jnp.where(entering[:, None, None, None], fresh, jnp.roll(previous, 1, axis=0))
+
+        def deeper(x: Array, at: tuple[PyTree, Array]) -> tuple[Array, PyTree]:
+            index = (round_ * plan.stages + stage) * plan.depth + at[1]
+            return jax.vmap(one_layer, spmd_axis_name="stage")(x, at[0], round_, index, rows)
+
+        y, reports = jax.lax.scan(deeper, constrain(x, "layers", *STREAM), (by_depth, jnp.arange(plan.depth)))
+        y = constrain(y, "layers", *STREAM)
+        return y, (y, jax.tree.map(lambda each: each.sum(0), reports))
+
+    def by_tick(array: Array) -> Array:
+        return constrain(split_rows(array, plan.microbatches)[microbatch], None, "layers", *rows_first(array))
+
+    shape = (plan.stages, plan.depth, plan.rounds)
+    by_depth = jax.tree.map(lambda w: w.reshape(*shape, *w.shape[1:]).swapaxes(0, 1), weights)
+    inputs = constrain(split_rows(x, plan.microbatches), None, *STREAM)[microbatch[:, :1]]
+    inputs = constrain(
+        jnp.broadcast_to(inputs, (plan.ticks, plan.stages, *inputs.shape[2:])), None, "layers", *STREAM
+    )
+    ticks = (inputs, round_, jax.tree.map(by_tick, rows))
+    _, (outputs, reports) = jax.lax.scan(tick, jnp.zeros_like(inputs[0]), ticks)
+
+    (finished,) = np.nonzero(busy[:, -1] & (round_[:, -1] == plan.rounds - 1))
+    # A sum, since indexing the last stage would gather the outputs of all.
+    last = (stage == plan.stages - 1)[:, None, None, None]
+    y = constrain(jnp.where(last, outputs[finished], 0).sum(1), None, *STREAM)
+    owner = (busy[..., None] & (microbatch[..., None] == np.arange(plan.microbatches))).astype(np.float32)
+    totals = jax.tree.map(
+        lambda each: jnp.einsum("tsm,ts...->m...", owner, each, precision="highest"), reports
+    )
+    return constrain(join_rows(y), *STREAM), jax.tree.map(join_rows, totals)
