@@ -9,10 +9,10 @@ from typing import NoReturn
 
 from ..configs.errors import Exit, InputError, RunError
 from ..trainer import Stopped, hosts
-from . import config, data, evaluate, launch, sample, train
+from . import compile, config, data, evaluate, launch, sample, train
 from .arguments import Parser, parse
 
-COMMANDS = (train, config, data, evaluate, sample, launch)
+COMMANDS = (train, config, data, evaluate, sample, launch, compile)
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -1,5 +1,6 @@
 """The rules from logical axes, which models name, to mesh axes."""
 
+import functools
 import math
 
 import jax
@@ -56,9 +57,17 @@ def constrain(x: Array, *axes: str | None) -> Array:
     return x if on_one_device() else jax.lax.with_sharding_constraint(x, spec(axes, x.shape))
 
 
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
 def gathered(weight: Array, axes: Axes) -> Array:
     """A weight as a product uses it. Left alone, the compiler may move the activations to it instead."""
-    return constrain(weight, *(None if axis == "embed" else axis for axis in axes))
+    return constrain(constrain(weight, *axes), *(None if axis == "embed" else axis for axis in axes))
+
+
+# The gradient is never wanted whole, so that its sum over the batch can be a reduce-scatter.
+gathered.defvjp(
+    lambda weight, axes: (gathered.fun(weight, axes), None),
+    lambda axes, _, gradient: (constrain(gradient, *axes),),
+)
 
 
 def mesh_axes(*partitions: str | tuple[str, ...] | None) -> tuple[str, ...]:

@@ -18,24 +18,30 @@ from .axes import Axes, spec
 class Layout:
     mesh: Mesh
     sizes: MeshConfig
-    # The axes that cross the slow network between TPU slices or GPU nodes.
-    slow_axes: tuple[str, ...]
+    # How much of each axis lies within a TPU slice or a GPU node, on the fast network.
+    island_shape: tuple[int, ...]
 
     @classmethod
     def of(cls, sizes: MeshConfig, devices: Sequence[Any]) -> "Layout":
         names, shape = zip(*sizes, strict=True)
         islands = len({getattr(device, "slice_index", 0) for device in devices})
         between = across_islands(shape, islands)
+        within = tuple(size // part for size, part in zip(shape, between, strict=True))
         if islands == 1:
             grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
         else:
-            within = [size // part for size, part in zip(shape, between, strict=True)]
             grid = mesh_utils.create_hybrid_device_mesh(
                 within, between, devices, allow_split_physical_axes=True
             )
         # Automatic axes let a user's own model, and Optax, run with no annotation at all.
         mesh = Mesh(grid, names, axis_types=(AxisType.Auto,) * len(names))
-        return cls(mesh, sizes, tuple(name for name, part in zip(names, between, strict=True) if part > 1))
+        return cls(mesh, sizes, within)
+
+    @property
+    def slow_axes(self) -> tuple[str, ...]:
+        return tuple(
+            name for (name, size), fast in zip(self.sizes, self.island_shape, strict=True) if size > fast
+        )
 
     @property
     def device(self) -> Any:

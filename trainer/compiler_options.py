@@ -8,33 +8,42 @@ from typing import Any
 
 from ..planner.chips import find_chip
 
-# Chips without SparseCores overlap a collective by fusing it into the products around it.
-_FUSED_COLLECTIVES = {
-    "xla_enable_async_all_gather": "true",
-    "xla_tpu_enable_async_collective_fusion": "true",
-    "xla_tpu_enable_async_collective_fusion_fuse_all_gather": "true",
-    "xla_tpu_enable_async_collective_fusion_multiple_steps": "true",
-    "xla_tpu_overlap_compute_collective_tc": "true",
-}
-_TPU = {
-    "xla_enable_async_collective_permute": "true",
-    "xla_tpu_enable_data_parallel_all_reduce_opt": "true",
-    "xla_tpu_data_parallel_opt_different_sized_ops": "true",
-}
-_GPU = {
-    "xla_gpu_enable_latency_hiding_scheduler": True,
-    "xla_gpu_enable_pipelined_all_gather": True,
-    "xla_gpu_enable_pipelined_all_reduce": True,
-    "xla_gpu_enable_pipelined_reduce_scatter": True,
+_TPU = ["xla_enable_async_collective_permute", "xla_tpu_enable_data_parallel_all_reduce_opt"]
+# SparseCores run collectives beside the products. Without these, a reduce-scatter is a blocking all-reduce.
+_ON_SPARSE_CORES = [
+    f"xla_tpu_enable_sparse_core_collective_offload_{name}"
+    for name in (
+        "all_gather",
+        "2d_all_gather",
+        "3d_all_gather",
+        "reduce_scatter",
+        "nd_reduce_scatter",
+        "all_reduce",
+    )
+]
+# v5e has none, and fuses a collective into the products around it. The compiler refuses that on other chips.
+_FUSED = [
+    "xla_enable_async_all_gather",
+    "xla_tpu_enable_async_collective_fusion",
+    "xla_tpu_enable_async_collective_fusion_fuse_all_gather",
+    "xla_tpu_enable_async_collective_fusion_multiple_steps",
+    "xla_tpu_overlap_compute_collective_tc",
+]
+_PLATFORMS = {"tpu": _TPU, "gpu": ["xla_gpu_enable_latency_hiding_scheduler"]}
+# 7x uses its SparseCores unasked.
+_CHIPS = {
+    "v4": ["xla_enable_async_all_gather"],
+    "v5e": _FUSED,
+    "v5p": _ON_SPARSE_CORES,
+    "v6e": _ON_SPARSE_CORES,
 }
 
 
 def compiler_options(device: Any, devices: int) -> dict[str, Any]:
     """Leaves out any that the user has set in `XLA_FLAGS` or `LIBTPU_INIT_ARGS`."""
-    options: dict[str, Any] = {"tpu": _TPU, "gpu": _GPU}.get(device.platform, {}) if devices > 1 else {}
     chip = find_chip(device.device_kind)
-    if options and chip and chip.name in ("v4", "v5e", "v5p", "v6e"):
-        options = options | _FUSED_COLLECTIVES
+    ours = _PLATFORMS.get(device.platform, []) + _CHIPS.get(chip.name if chip else "", [])
     flags = " ".join(os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")).split()
     theirs = {flag.lstrip("-").partition("=")[0].removeprefix("no") for flag in flags}
-    return {name: value for name, value in options.items() if name not in theirs}
+    on = "true" if device.platform == "tpu" else True  # Some of libtpu's switches are not booleans.
+    return {name: on for name in ours if name not in theirs and devices > 1}

@@ -20,6 +20,7 @@ from .data.batches import TrainBatches
 from .data.feed import feed
 from .evaluate import evaluate
 from .interrupts import stop_requests
+from .memory import explaining_shortage
 from .placement import stored_form
 from .program import Program
 from .progress import progress_line, say
@@ -43,6 +44,7 @@ class Loop:
                 self.journal = stack.enter_context(self._open_folder())
             hosts.barrier("folder ready")
             try:
+                stack.enter_context(explaining_shortage(self.program))
                 compiling = stack.enter_context(ThreadPoolExecutor(1)).submit(self.program.compile)
                 state = self._first_state()
                 if self.start.step < self.config.run.steps:

@@ -1,4 +1,4 @@
-# GPT-2 small, on 10 billion tokens in batches of half a million. Set `data.train`.
+# GPT-2 small, on 10 billion tokens in batches of half a million.
 run: {dir: runs/gpt2-124m, steps: 19073}
 model: {family: gpt2, layers: 12, d_model: 768, heads: 12, vocab_size: 50257}
 data: {tokenizer: openai-community/gpt2, seq_len: 1024, batch_size: 512}

@@ -1,4 +1,4 @@
-# Llama 3 405B. Set `data.train`.
+# Llama 3 405B. Fits v5p:512.
 extends: llama3-8b
 run: {dir: runs/llama3-405b, steps: 1200000}
 model: {layers: 126, d_model: 16384, heads: 128, mlp_dim: 53248}

@@ -1,4 +1,4 @@
-# Llama 3 8B. Set `data.train`. Its tokenizer is gated: accept its licence and set `HF_TOKEN`.
+# Llama 3 8B. Fits v6e:256. Its tokenizer is gated: accept the licence and set `HF_TOKEN`.
 run: {dir: runs/llama3-8b, steps: 500000}
 model:
   family: llama

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from ...sharding.axes import constrain, mesh_axes, shard_count, spec
+from ...sharding.axes import constrain, gathered, mesh_axes, shard_count, spec
+from ...sharding.vocabulary import in_chunks, too_large
 
 # A CPU wants a chunk in its cache, and an accelerator wants enough rows to hide reading the head.
 CHUNK_LOGITS = {"cpu": 2**23, "tpu": 2**27, "gpu": 2**28}
-MOST_GATHERED_WEIGHTS = 2**27
 _NEVER = -1e30  # Finite, because a whole chunk may be padding.
 
 
@@ -29,39 +29,29 @@ def cross_entropy_sum(
     platform: str,
 ) -> Float[Array, ""]:
     """Rows of `head` from `vocab_size` on are padding and get no probability."""
-    words, width = spec(("vocab", "embed"), head.shape)
-    too_large = width and head.size // shard_count(words) > MOST_GATHERED_WEIGHTS
-    by_chunks = _by_words if too_large else _by_tokens
+    by_chunks = _by_words if too_large(head) else _by_tokens
     return by_chunks(hidden, head, targets, weights, vocab_size, CHUNK_LOGITS[platform])
 
 
 def _by_words(
     hidden: Array, head: Array, targets: Array, weights: Array, vocab_size: int, most: int
 ) -> Array:
-    shards = shard_count(spec(("vocab",), head.shape[:1])[0])
-    tokens, words = (
-        targets.size // shard_count(*spec(("batch", "length"), targets.shape)),
-        len(head) // shards,
-    )
-    count = next((n for n in range(-(-tokens * words // most), words) if words % n == 0), words)
-
-    def split(x: Array) -> Array:
-        return x.reshape(shards, count, -1, *x.shape[1:]).swapaxes(0, 1)
-
+    tokens = targets.size // shard_count(*spec(("batch", "length"), targets.shape))
+    chunks = in_chunks(head, most // tokens)
+    shards = chunks[1].shape[1]
     # A float32 copy for each shard, so that the gradient adds up exactly, and across shards only once.
     copies = jnp.broadcast_to(hidden.astype(jnp.float32), (shards, *hidden.shape))
     copies = constrain(copies, "vocab", "batch", "length", None)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def chunk(part: tuple[Array, Array]) -> tuple[Array, Array]:
-        rows, ids = constrain(part[0].astype(hidden.dtype), "vocab", None, None), part[1][:, None, None]
+        rows, ids = gathered(part[0].astype(hidden.dtype), ("vocab", None, "embed")), part[1][:, None, None]
         logits = jnp.einsum(
             "sble,sve->sblv", copies.astype(hidden.dtype), rows, preferred_element_type=jnp.float32
         )
         logits = jnp.where(ids < vocab_size, constrain(logits, "vocab", "batch", "length", None), _NEVER)
         return jax.nn.logsumexp(logits, -1), jnp.where(ids == targets[..., None], logits, 0).sum(-1)
 
-    chunks = constrain(split(head), None, "vocab", None, "embed"), split(jnp.arange(len(head)))
     totals, picked = jax.lax.map(chunk, chunks)
     return (weights * (jax.nn.logsumexp(totals, (0, 1)) - picked.sum((0, 1)))).sum()
 

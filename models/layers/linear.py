@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from ...sharding.axes import STREAM, Axes, constrain, gathered
 from ..context import Context
+from ..kernels.lookup import look_up
 from ..kernels.matmul import project
 
 
@@ -37,7 +38,4 @@ class Table(nnx.Module):
         self.weight = normal((rows, width), (axis, "embed"), std, rngs)
 
     def __call__(self, ids: Int[Array, "batch length"]) -> Float[Array, "batch length embed"]:
-        # In float32, because the gradient adds up every use of a row, and 16 bits stop counting at 256.
-        table, ids = gathered(self.weight[...], self.weight.axes), constrain(ids, "batch", "length")
-        rows = table.at[ids].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        return constrain(rows, "batch", "length", None)
+        return look_up(self.weight[...], self.weight.axes, ids)

@@ -12,6 +12,7 @@ import yaml
 from meshrun.configs.families import FAMILIES
 from meshrun.configs.mesh import MeshConfig
 from meshrun.models.kernels import cross_entropy
+from meshrun.sharding import vocabulary
 from meshrun.trainer.placement import Place, shardings, stored_form
 from tests.support import assert_trees_close, assert_trees_equal, packed_batch, perturbed, program
 
@@ -89,7 +90,7 @@ def test_loss_and_gradients_are_those_of_one_device(family, mesh, step):
 
 def test_the_loss_by_chunks_of_the_vocabulary_is_the_same(monkeypatch):
     on_one_device("gpt2")
-    monkeypatch.setattr(cross_entropy, "MOST_GATHERED_WEIGHTS", 0)
+    monkeypatch.setattr(vocabulary, "MOST_GATHERED_WEIGHTS", 2048)
     monkeypatch.setitem(cross_entropy.CHUNK_LOGITS, "cpu", 130)
     check("gpt2", "{fsdp: 2, context: 2, tensor: 2}", "step.scan=true")
 

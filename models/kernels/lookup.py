@@ -1,0 +1,35 @@
+"""Rows of a table. In float32, because the gradient adds up every use of a row, and 16 bits stop at 256."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from ...sharding import vocabulary
+from ...sharding.axes import Axes, constrain, gathered
+
+
+def look_up(
+    table: Float[Array, "rows embed"], axes: Axes, ids: Int[Array, "batch length"]
+) -> Float[Array, "batch length embed"]:
+    ids = constrain(ids, "batch", "length")
+    rows = (
+        _by_chunks(table, ids)
+        if axes[0] == "vocab" and vocabulary.too_large(table)
+        else gathered(table, axes).at[ids].get(mode="clip")
+    )
+    return constrain(rows, "batch", "length", None)
+
+
+def _by_chunks(table: Array, ids: Array) -> Array:
+    chunks = vocabulary.in_chunks(table, vocabulary.MOST_GATHERED_WEIGHTS // 2 // table.shape[1])
+
+    def from_shard(rows: Array, words: Array) -> Array:
+        here = (ids >= words[0]) & (ids < words[0] + len(words))
+        return jnp.where(here[..., None], rows.at[ids - words[0]].get(mode="clip"), 0)
+
+    def add(total: Array, chunk: tuple[Array, Array]) -> tuple[Array, None]:
+        found = jax.vmap(from_shard)(gathered(chunk[0], ("vocab", None, "embed")), chunk[1])
+        return constrain(total + found, "vocab", "batch", "length", None), None
+
+    zeros = jnp.zeros((chunks[1].shape[1], *ids.shape, table.shape[1]))
+    return jax.lax.scan(jax.checkpoint(add, prevent_cse=False), zeros, chunks)[0].sum(0)

@@ -1,0 +1,39 @@
+"""Tables that are too large to gather whole are used a chunk of the vocabulary at a time."""
+
+import math
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from ..configs.model import VOCAB_MULTIPLE
+from .axes import constrain, shard_count, spec
+
+MOST_GATHERED_WEIGHTS = 2**27
+
+
+def too_large(table: Float[Array, "vocab embed"]) -> bool:
+    words, width = spec(("vocab", "embed"), table.shape)
+    return bool(width) and table.size // shard_count(words) > MOST_GATHERED_WEIGHTS
+
+
+def in_chunks(
+    table: Float[Array, "vocab embed"], most_words: int
+) -> tuple[Float[Array, "chunks shards words embed"], Int[Array, "chunks shards words"]]:
+    """The rows and their ids. Each chunk takes words from every shard of the vocabulary, so none moves.
+
+    Chunks are filled up with rows of zeros, whose id is `len(table)`.
+    """
+    shards = shard_count(spec(("vocab",), table.shape[:1])[0])
+    each = len(table) // shards
+    count = math.ceil(each / max(most_words, 1))
+    # TPUs can reduce-scatter a chunk's gradient only if its sides are whole tiles.
+    tile = VOCAB_MULTIPLE if most_words >= VOCAB_MULTIPLE else 1
+    words = math.ceil(each / count / tile) * tile
+
+    def split(x: Array, filler: int) -> Array:
+        rest = x.shape[1:]
+        padding = [(0, 0), (0, count * words - each)] + [(0, 0)] * len(rest)
+        filled = jnp.pad(x.reshape(shards, each, *rest), padding, constant_values=filler)
+        return filled.reshape(shards, count, words, *rest).swapaxes(0, 1)
+
+    return constrain(split(table, 0), None, "vocab", None, "embed"), split(jnp.arange(len(table)), len(table))

@@ -1,0 +1,90 @@
+"""What takes a device's memory, and what to change when there is too little."""
+
+import math
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import jax
+from jaxtyping import PyTree
+
+from ..configs import InputError
+from .program import Program
+
+GIB = 2**30
+_UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+
+
+def state_bytes(program: Program) -> dict[str, int]:
+    """On each device."""
+
+    def size(tree: PyTree) -> int:
+        on_device = (x for x in jax.tree.leaves(tree) if x.sharding.memory_kind != "pinned_host")
+        return sum(x.dtype.itemsize * math.prod(x.sharding.shard_shape(x.shape)) for x in on_device)
+
+    weights = size(program.state.params)
+    return {"weights": weights, "gradients": weights, "optimizer": size(program.state.opt_state)}
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, jax.errors.JaxRuntimeError | ValueError) and bool(
+        re.search("RESOURCE_EXHAUSTED|Out of memory", str(error))
+        and not re.search("space [vs]mem", str(error))
+    )
+
+
+def bytes_wanted(error: BaseException) -> float | None:
+    """The amount that XLA's message names: the program's total on TPUs, the failed allocation elsewhere."""
+    match = re.search(r"(?:Used|allocat\w+|temporaries \() ?([\d.]+) ?([KMGT]?)", str(error))
+    return match and float(match[1]) * _UNITS.get(match[2], 1)
+
+
+def explain_shortage(program: Program, wanted: float | None) -> str:
+    parts = state_bytes(program)
+    state = sum(parts.values())
+    text = "Each device holds " + ", ".join(f"{size / GIB:.2f} GiB of {name}" for name, size in parts.items())
+    text += " state, and the activations."
+    if wanted:
+        text += f" XLA asked for {wanted / GIB:,.2f} GiB."
+    for_state, for_activations = (
+        " or ".join(_state_remedies(program)),
+        " or ".join(_activation_remedies(program)),
+    )
+    if wanted and wanted > 2 * state:
+        return f"{text} Activations take the most: try {for_activations}."
+    return f"{text} To shrink the state, try {for_state}. For the activations, try {for_activations}."
+
+
+@contextmanager
+def explaining_shortage(program: Program) -> Iterator[None]:
+    """A config that doesn't fit is bad input: starting it again would only fail again."""
+    try:
+        yield
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        raise InputError(f"Out of memory. {explain_shortage(program, bytes_wanted(error))}") from error
+
+
+def _state_remedies(program: Program) -> Iterator[str]:
+    config = program.config
+    if program.layout.sizes.data > 1:
+        yield "moving devices from mesh.data to mesh.fsdp"
+        if not config.step.shard_optimizer:
+            yield "step.shard_optimizer=true"
+    else:
+        yield "more devices along mesh.fsdp"
+    if not config.step.offload_optimizer:
+        yield "step.offload_optimizer=true"
+    if config.optimizer.name == "adamw":
+        yield "optimizer.name=adafactor"
+
+
+def _activation_remedies(program: Program) -> Iterator[str]:
+    step, sizes = program.config.step, program.layout.sizes
+    rows = program.config.data.batch_size // (sizes.batch_shards * step.microbatches)
+    if step.remat != "offload":
+        yield f"step.remat={'offload' if step.remat == 'full' else 'full'}"
+    if rows > 1 and not program.compute.pipeline:
+        yield f"step.microbatches={step.microbatches * next(n for n in range(2, rows + 1) if rows % n == 0)}"
+    yield "a larger mesh.context or mesh.tensor"
