@@ -6,6 +6,8 @@ It exits with 1 if a kernel is wrong. `--tiny` shrinks everything, to try the sc
 """
 
 import argparse
+import dataclasses
+import itertools
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -18,11 +20,13 @@ import optax
 from meshrun.configs import RunConfig, load_config
 from meshrun.models.kernels.attention import attend
 from meshrun.models.kernels.cross_entropy import cross_entropy_sum
+from meshrun.models.kernels.matmul import project_groups
 from meshrun.planner.chips import peak_flops
 from meshrun.planner.counts import flops_per_token, parameters
 from meshrun.sharding.layout import Layout
 from meshrun.trainer.data.packing import pack
 from meshrun.trainer.environment import configure_jax
+from meshrun.trainer.memory import is_out_of_memory
 from meshrun.trainer.program import Program
 
 # Llama 3.2 1B's shape.
@@ -37,6 +41,7 @@ SETTINGS = [
     ["step.remat=none"],
     ["step.remat=dots"],
     ["step.remat=full"],
+    ["step.remat=dots", "step.attention=xla"],
     ["step.remat=full", "step.microbatches=4", "optimizer.name=adafactor"],
 ]
 TOLERANCE = 0.02  # Of the error's norm to the result's, for 16-bit kernels against float32.
@@ -77,13 +82,25 @@ def kernel_errors(program: Program) -> Iterator[tuple[str, float]]:
     def normal(*shape: int, scale: float = 1) -> jax.Array:
         return (scale * jax.random.normal(next(keys), shape)).astype(compute.dtype)
 
-    def attention(kernel: str) -> Callable:
-        return lambda q, k, v: attend(q, k, v, jnp.asarray(batch["segments"]), kernel)
+    def attention(kernel: str, window: int | None) -> Callable:
+        chosen = dataclasses.replace(compute, attention=kernel)
+        return lambda q, k, v: attend(q, k, v, jnp.asarray(batch["segments"]), window, chosen)
 
     q = normal(2, length, model.heads, model.head_dim, scale=model.head_dim**-0.5)
     k, v = (normal(2, length, model.kv_heads, model.head_dim) for _ in range(2))
-    for kernel in dict.fromkeys([compute.attention, "xla"]):
-        yield f"attention, {kernel}", worst_error(attention(kernel), attention("reference"), q, k, v)
+    for kernel, window in itertools.product(dict.fromkeys([compute.attention, "xla"]), [None, length // 4]):
+        error = worst_error(attention(kernel, window), attention("reference", window), q, k, v)
+        yield f"attention, {kernel}, window {window}", error
+
+    def grouped(rows: jax.Array, matrices: jax.Array) -> jax.Array:
+        return project_groups(rows, matrices, jnp.array([100, 0, 300, 112]), None)
+
+    def one_by_one(rows: jax.Array, matrices: jax.Array) -> jax.Array:
+        return jnp.concatenate(
+            [x @ m for x, m in zip(jnp.split(rows, [100, 100, 400]), matrices, strict=True)]
+        )
+
+    yield "grouped products", worst_error(grouped, one_by_one, normal(512, 256), normal(4, 256, 128))
 
     targets, weights = batch["targets"][:1], batch["weights"][:1]
 
@@ -92,7 +109,10 @@ def kernel_errors(program: Program) -> Iterator[tuple[str, float]]:
         return (optax.softmax_cross_entropy_with_integer_labels(logits, targets) * weights).sum()
 
     hidden, head = normal(1, length, 256), normal(model.padded_vocab, 256, scale=0.1)
-    loss = lambda hidden, head: cross_entropy_sum(hidden, head, targets, weights, model.vocab)  # noqa: E731
+
+    def loss(hidden: jax.Array, head: jax.Array) -> jax.Array:
+        return cross_entropy_sum(hidden, head, targets, weights, model.vocab, compute.platform)
+
     yield "cross-entropy", worst_error(loss, plain_loss, hidden, head)
 
 
@@ -133,8 +153,8 @@ def main() -> None:
         try:
             speed = tokens_per_second(program_of(config_with(*keys)))
             result = f"{speed:,.0f} tokens/s, MFU " + (f"{speed * flops / peak:.1%}" if peak else "unknown")
-        except jax.errors.JaxRuntimeError as error:
-            if "RESOURCE_EXHAUSTED" not in str(error):
+        except Exception as error:
+            if not is_out_of_memory(error):
                 raise
             result = "out of memory"
         print(f"{' '.join(keys)}: {result}", flush=True)

@@ -77,7 +77,9 @@ class Workload:
         if REST not in dict(mesh).values():
             # Of meshes equally near, the one that asks least of the links and the user.
             return min(
-                self.meshes(mesh.stated_devices), key=lambda m: (round(distance(m), 6), -m.fsdp), default=None
+                self.meshes(mesh.stated_devices),
+                key=lambda m: (round(distance(m), 6), -m.fsdp, -m.tensor),
+                default=None,
             )
         # The number of devices is not known yet, and the axis at -1 will make up for smaller ones.
         smaller = ([size] if size == REST else _divisors(size) for _, size in mesh)

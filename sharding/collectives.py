@@ -98,10 +98,11 @@ def _axes(groups: np.ndarray | None, layout: Layout) -> tuple[str, ...]:
 
 
 def _axes_between_slices(line: str, layout: Layout) -> tuple[str, ...]:
-    """The target numbers slices from 1: as `{1,3}x{0:15}` for groups, and as `100007->200007` for pairs."""
-    target = line.partition("_xla_megascale_target=")[2].partition("_xla_")[0]
-    groups = [(int(a) // 100_000, int(b) // 100_000) for a, b in re.findall(r"(\d+)->(\d+)", target)]
-    groups += [tuple(map(int, re.split("[,:]", slices))) for slices in re.findall(r"\{([\d,:]+)\}x", target)]
+    """Device 7 of the second slice is 200007. `{1,2}x{0:15}` is short for a group for each of 16 devices."""
+    target = line.partition("_xla_megascale_target=")[2].partition("_xla_")[0].replace("->", ",")
+    short = re.findall(r"\{([\d,:]+)\}x", target)
+    members, unit = (short, 1) if short else (re.findall(r"\{([\d,]+)\}", target), 100_000)
+    groups = [tuple(int(member) // unit for member in re.split("[,:]", group)) for group in members]
     between = np.floor_divide(layout.mesh.devices.shape, layout.island_shape)
     spans = [np.ptp(np.unravel_index(np.subtract(group, 1), between), 1) for group in set(groups)]
     if not spans:

@@ -5,10 +5,10 @@ import math
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from ..configs.model import VOCAB_MULTIPLE
 from .axes import constrain, shard_count, spec
 
 MOST_GATHERED_WEIGHTS = 2**27
+_TILE = 1024
 
 
 def too_large(table: Float[Array, "vocab embed"]) -> bool:
@@ -27,7 +27,7 @@ def in_chunks(
     each = len(table) // shards
     count = math.ceil(each / max(most_words, 1))
     # TPUs can reduce-scatter a chunk's gradient only if its sides are whole tiles.
-    tile = VOCAB_MULTIPLE if most_words >= VOCAB_MULTIPLE else 1
+    tile = _TILE if most_words >= _TILE else 1
     words = math.ceil(each / count / tile) * tile
 
     def split(x: Array, filler: int) -> Array:

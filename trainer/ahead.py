@@ -30,12 +30,11 @@ def compile_report(config: RunConfig, cluster: TpuCluster) -> dict[str, Any]:
         peak, fits = bytes_wanted(error), False
     else:
         memory: Any = compiled.memory_analysis()
-        kept = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
-        peak = max(
-            kept + memory.temp_size_in_bytes + memory.generated_code_size_in_bytes,
+        peak, host = (
             memory.peak_memory_in_bytes,
+            memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes,
         )
-        fits, host = peak <= capacity, memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes
+        fits = peak <= capacity
         collectives = find_collectives(compiled.as_text() or "", program.layout)
 
     def gib(size: float | None) -> float | None:

@@ -34,8 +34,9 @@ _MOST_SKIPPED = 20
 class Loop:
     def __init__(self, start: Start) -> None:
         self.start, self.config = start, start.config
-        self.mesh = self.config.mesh_on(jax.device_count())
-        self.program = Program(self.config, Layout.of(self.mesh, jax.devices()))
+        self.devices = jax.devices()
+        self.mesh = self.config.mesh_on(len(self.devices))
+        self.program = Program(self.config, Layout.of(self.mesh, self.devices))
         self.journal: Journal | None = None
 
     def run(self) -> TrainState:
@@ -114,7 +115,7 @@ class Loop:
         return Journal(folder, self.start.step)
 
     def _first_state(self) -> TrainState:
-        origin, kind, count = self.start.origin, self.program.layout.device.device_kind, jax.device_count()
+        origin, kind, count = self.start.origin, self.devices[0].device_kind, len(self.devices)
         size = parameters(self.config.model)
         say(f"{size:,} parameters on {count} x {kind}, mesh={self.mesh}, in {self.start.folder.path}")
         for note in self.program.notes:
@@ -143,7 +144,7 @@ class Loop:
         }
 
     def _log(self, step: int, metrics: Metrics, seconds: float, evaluation: dict[str, float]) -> None:
-        data, peak = self.config.data, peak_flops(self.program.layout.device.device_kind)
+        data, peak = self.config.data, peak_flops(self.devices[0].device_kind)
         speed = data.tokens_per_step / seconds
         row = {
             "step": step,
@@ -152,7 +153,7 @@ class Loop:
             "step_seconds": seconds,
             "tokens_per_s": speed,
             "mfu": peak
-            and speed * flops_per_token(self.config.model, data.seq_len) / (peak * jax.device_count()),
+            and speed * flops_per_token(self.config.model, data.seq_len) / (peak * len(self.devices)),
             **evaluation,
         }
         if self.journal:

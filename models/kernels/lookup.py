@@ -15,7 +15,7 @@ def look_up(
     rows = (
         _by_chunks(table, ids)
         if axes[0] == "vocab" and vocabulary.too_large(table)
-        else gathered(table, axes).at[ids].get(mode="clip")
+        else _whole(table, axes).at[ids].get(mode="clip")
     )
     return constrain(rows, "batch", "length", None)
 
@@ -28,8 +28,13 @@ def _by_chunks(table: Array, ids: Array) -> Array:
         return jnp.where(here[..., None], rows.at[ids - words[0]].get(mode="clip"), 0)
 
     def add(total: Array, chunk: tuple[Array, Array]) -> tuple[Array, None]:
-        found = jax.vmap(from_shard)(gathered(chunk[0], ("vocab", None, "embed")), chunk[1])
+        found = jax.vmap(from_shard)(_whole(chunk[0], ("vocab", None, "embed")), chunk[1])
         return constrain(total + found, "vocab", "batch", "length", None), None
 
     zeros = jnp.zeros((chunks[1].shape[1], *ids.shape, table.shape[1]))
     return jax.lax.scan(jax.checkpoint(add, prevent_cse=False), zeros, chunks)[0].sum(0)
+
+
+def _whole(table: Array, axes: Axes) -> Array:
+    """Whole in the backward pass too, or every device would add up a sliver of every token in the batch."""
+    return constrain(gathered(table, axes), *axes[:-1], None)

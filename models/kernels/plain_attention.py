@@ -24,7 +24,7 @@ def in_reach(query: Any, key: Any, window: int | None) -> Any:
 
 def visible(segments: Segments, queries: Int[Array, " queries"], keys: slice, window: int | None) -> Mask:
     near = in_reach(queries[:, None], jnp.arange(segments.shape[1])[keys], window)
-    return near & (segments[:, queries, None] == segments[:, None, keys])
+    return near & (jnp.take(segments, queries, axis=1, mode="clip")[..., None] == segments[:, None, keys])
 
 
 def masked_attention(q: Queries, k: Keys, v: Keys, mask: Mask) -> Queries:

@@ -1,5 +1,6 @@
 """Matrix products in 8 or 4 bits, through Qwix. Scales are found anew for each product, so there is no state."""
 
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -14,15 +15,17 @@ _TYPES = {
     "fp4": (jnp.float4_e2m1fn, jnp.float8_e5m2),
 }
 # Four bits span too little for a whole row to share a scale.
-_FP4_TILE = 32
+_FP4_TILE = 16
 
 
 def quantised_product(x: Array, weight: Array, dimensions: Any, precision: str) -> Array:
     operand, gradient = _TYPES[precision]
+    tiled = precision == "fp4"
     config = DotGeneralQtConfig(
         lhs_qtype=operand,
         rhs_qtype=operand,
-        tile_size=_FP4_TILE if precision == "fp4" and x.shape[-1] % _FP4_TILE == 0 else None,
+        tile_size=math.gcd(x.shape[-1], _FP4_TILE) if tiled else None,
+        use_original_residuals=tiled,
         dlhs_grad_qtype=gradient,
         drhs_grad_qtype=gradient,
     )
@@ -30,7 +33,8 @@ def quantised_product(x: Array, weight: Array, dimensions: Any, precision: str) 
 
 
 def quantised_groups(x: Array, weights: Array, sizes: Array, precision: str) -> Array:
-    operand, gradient = _TYPES[precision]
-    return ragged_dot_qt(x, weights, sizes, RaggedDotQtConfig(operand, operand, gradient, gradient)).astype(
-        x.dtype
+    operand, gradient = _TYPES["fp8" if precision == "fp4" else precision]  # Qwix has no tiles for groups.
+    config = RaggedDotQtConfig(
+        lhs_qtype=operand, rhs_qtype=operand, dlhs_grad_qtype=gradient, drhs_grad_qtype=gradient
     )
+    return ragged_dot_qt(x, weights, sizes, config).astype(x.dtype)

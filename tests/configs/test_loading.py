@@ -138,3 +138,35 @@ def test_a_mesh_must_suit_the_devices():
 
 def test_the_reference_page_is_current():
     assert (ROOT / "docs/config.md").read_text() == render(), "run `make docs`"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "problem", "nearest"),
+    [
+        (
+            ["mesh={fsdp: 1, tensor: 8}"],
+            "mesh.tensor=8 does not divide model.heads=4",
+            "{fsdp: 2, tensor: 4}",
+        ),
+        (["mesh.tensor=8"], "mesh.tensor=8 does not divide model.heads=4", "{fsdp: -1, tensor: 4}"),
+        (
+            ["mesh={fsdp: 2, expert: 4}", "model={family: mixtral, experts: 6}"],
+            "model.experts=6",
+            "{fsdp: 4, expert: 2}",
+        ),
+        (["mesh={fsdp: 1, context: 4}", "data.seq_len=20"], "data.seq_len=20", "{fsdp: 2, context: 2}"),
+        (["mesh={fsdp: 1, stage: 8}"], "model.layers=4", "{stage: 4, fsdp: 2}"),
+        (["mesh={fsdp: 32}"], "data.batch_size=16", "{fsdp: 16, tensor: 2}"),
+        (
+            ["mesh={fsdp: 1, stage: 4}", "step={interleave: 2, microbatches: 2}"],
+            "multiple of",
+            "{stage: 2, fsdp: 2}",
+        ),
+    ],
+)
+def test_a_mesh_that_cannot_divide_is_refused_with_one_that_can(overrides, problem, nearest):
+    with pytest.raises(InputError) as error:
+        load_config("quickstart", overrides)
+    assert problem in str(error.value)
+    assert str(error.value).endswith(f"mesh={nearest}.")
+    load_config("quickstart", [*overrides, f"mesh={nearest}"])

@@ -19,7 +19,7 @@ def pad_vocabulary(table):
     return np.pad(table, [(0, 128 - len(table)), (0, 0)])
 
 
-def llama_weights(get):
+def llama_weights(get, dense=("gate", "up", "down")):
     def stacked(name):
         return np.stack([get(f"model.layers.{layer}.{name}.weight") for layer in range(2)])
 
@@ -31,8 +31,22 @@ def llama_weights(get):
         "stack.block.attention_norm.scale": stacked("input_layernorm"),
         "stack.block.mlp_norm.scale": stacked("post_attention_layernorm"),
         **{f"stack.block.attention.{a}.weight": stacked(f"self_attn.{b}_proj") for a, b in attention.items()},
-        **{f"stack.block.mlp.{name}.weight": stacked(f"mlp.{name}_proj") for name in ("gate", "up", "down")},
+        **{f"stack.block.mlp.{name}.weight": stacked(f"mlp.{name}_proj") for name in dense},
     }
+
+
+def mixtral_weights(get):
+    def stacked(name):
+        return np.stack([get(f"model.layers.{layer}.mlp.{name}") for layer in range(2)])
+
+    gate, up = np.split(stacked("experts.gate_up_proj").mT, 2, axis=-1)
+    mlp = {
+        "router.weight": stacked("gate.weight"),
+        "gate": gate,
+        "up": up,
+        "down": stacked("experts.down_proj").mT,
+    }
+    return llama_weights(get, dense=()) | {f"stack.block.mlp.{name}": value for name, value in mlp.items()}
 
 
 def gpt2_weights(get):
@@ -62,6 +76,10 @@ def gpt2_weights(get):
 
 FAMILIES = {
     "llama": (llama_weights, "kv_heads: 2, head_dim: 8, rope_theta: 500"),
+    "mixtral": (
+        mixtral_weights,
+        "kv_heads: 2, rope_theta: 500, experts: 4, sliding_window: 5, balance_loss: 0, router_z_loss: 0",
+    ),
     "gpt2": (gpt2_weights, "max_positions: 12"),
 }
 

@@ -12,6 +12,8 @@ from meshrun.planner.counts import flops_per_token, parameters
         ("llama3-8b", 8_030_261_248),
         ("llama3-70b", 70_553_706_496),
         ("llama3-405b", 405_853_388_800),
+        ("mixtral-8x7b", 46_702_792_704),
+        ("palm-540b", pytest.approx(540.35e9, rel=1e-3)),
         ("gpt3-175b", pytest.approx(174.6e9, rel=1e-3)),
     ],
 )

@@ -11,6 +11,7 @@ from meshrun.trainer import train
 from tests.support import MESHRUN, TINY, kept_steps, losses, meshrun, rows, tiny, wait_for, write_documents
 
 LOCAL = ["launch", "local", "--cpu-devices", "2", "--processes"]
+SIX_AXES = "mesh={data: 2, stage: 2, fsdp: 2, expert: 2, context: 2, tensor: 2}"
 
 
 @pytest.fixture(scope="module")
@@ -26,11 +27,27 @@ def alone(tmp_path_factory):
 def test_a_run_moves_between_two_processes_and_one(alone, tmp_path):
     keys, expected = alone
     words = ["quickstart", *TINY, *keys, f'run.dir={tmp_path}/it\'s "a b" $HOME']
-    meshrun(*LOCAL, 2, *words, "mesh={fsdp: 2, tensor: 2}", "run.steps=10", "checkpoint.every=0.01s")
+    meshrun(*LOCAL, 2, *words, "mesh={stage: 2, context: 2}", "run.steps=10", "checkpoint.every=0.01s")
     metrics = train(tiny(*words[1:], "run.steps=30")).metrics
     np.testing.assert_allclose([r["loss"] for r in metrics], [r["loss"] for r in expected], rtol=1e-4)
     np.testing.assert_allclose(metrics[-1]["eval_loss"], expected[-1]["eval_loss"], rtol=1e-4)
     assert losses(tmp_path / 'it\'s "a b" $HOME')
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("processes", "devices", "mesh"), [(2, 32, SIX_AXES), (4, 2, "mesh={expert: 2, context: 2, tensor: 2}")]
+)
+def test_experts_on_many_axes_across_processes(tmp_path, processes, devices, mesh):
+    keys = ["model.family=mixtral", "data.batch_size=16", "run.steps=3"]
+    launch = ["launch", "local", "--processes", processes, "--cpu-devices", devices, "--max-restarts", 0]
+    meshrun(*launch, *TINY, *keys, mesh, f"run.dir={tmp_path}/many")
+    expected = train(tiny(*keys, f"run.dir={tmp_path}/one")).metrics
+    np.testing.assert_allclose(losses(tmp_path / "many"), [row["loss"] for row in expected], rtol=1e-5)
+    assert rows(tmp_path / "many/metrics.jsonl")[0]["expert_load"] == pytest.approx(
+        expected[0]["expert_load"]
+    )
+    assert expected[0]["tokens"] == 16 * 16
 
 
 @pytest.fixture

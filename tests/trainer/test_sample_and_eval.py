@@ -6,6 +6,7 @@ import scipy.special
 
 from meshrun.models.context import Context
 from meshrun.trainer.evaluate import evaluate
+from meshrun.trainer.placement import shardings
 from meshrun.trainer.sample import Sampler, generate
 from tests.support import perturbed, program
 
@@ -21,11 +22,17 @@ def logits_function(ours, params):
     return lambda tokens: np.asarray(padded(params, np.pad(tokens, (0, 16 - len(tokens)))))[: len(tokens)]
 
 
-@pytest.mark.parametrize(("family", "devices"), [("llama", 4), ("gpt2", 1)])
+@pytest.mark.parametrize(("family", "devices"), [("mixtral", 4), ("gpt2", 1)])
 def test_greedy_text_with_the_cache_is_that_without(family, devices):
-    ours = program(f"model.family={family}", f"mesh={{tensor: {min(devices, 2)}}}", devices=devices)
+    ours = program(
+        f"model.family={family}",
+        "model.sliding_window=7",
+        f"mesh={{tensor: {min(devices, 2)}}}",
+        devices=devices,
+    )
     params = jax.tree.map(lambda w: 3 * w, perturbed(ours.initialise().params))
     logits, text = logits_function(ours, params), [5, 9, 200]
+    params = jax.device_put(params, shardings(ours.state.params))
     while len(text) < 17:
         text.append(int(logits(text)[-1].argmax()))
     assert len(set(text)) > 6

@@ -19,6 +19,18 @@ MODELS = {
         rms_norm_eps=1e-3,
         rope_parameters={"rope_type": "default", "rope_theta": 500.0},
     ),
+    "mixtral": transformers.MixtralConfig(
+        vocab_size=VOCAB,
+        hidden_size=16,
+        intermediate_size=24,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        num_local_experts=4,
+        sliding_window=5,
+        rms_norm_eps=1e-3,
+        rope_parameters={"rope_type": "default", "rope_theta": 500.0},
+    ),
     "gpt2": transformers.GPT2Config(
         vocab_size=VOCAB, n_embd=16, n_inner=24, n_layer=2, n_head=4, n_positions=12, layer_norm_epsilon=1e-3
     ),

@@ -14,6 +14,7 @@ model:
   vocab_size: 19
   tie_embeddings: false
   dropout: 0.1
+  sliding_window: null
   norm_eps: 1.0e-05
   init_std: 0.02
   rope_theta: 10000.0
@@ -44,12 +45,18 @@ optimizer:
 step:
   precision: auto
   microbatches: 1
+  interleave: null
   remat: none
+  shard_optimizer: false
+  offload_optimizer: false
   scan: null
   attention: auto
 mesh:
   data: 1
+  stage: 1
   fsdp: -1
+  expert: 1
+  context: 1
   tensor: 1
 checkpoint:
   every: 400

@@ -1,0 +1,44 @@
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from meshrun.configs import load_config
+from meshrun.configs.pipeline import Pipeline, plan_pipeline
+from meshrun.sharding.layout import across_islands
+from meshrun.sharding.pipeline import arrange, timetable, unarrange
+
+
+@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@given(
+    layers=st.integers(1, 30), stages=st.integers(2, 4), groups=st.integers(1, 3), rounds=st.integers(1, 3)
+)
+def test_each_microbatch_meets_every_layer_in_order_at_consecutive_ticks(layers, stages, groups, rounds):
+    plan = Pipeline(layers, stages, groups * stages if rounds > 1 else groups, rounds)
+    numbers = np.arange(1, layers + 1)
+    held = np.asarray(arrange(numbers, plan)).reshape(stages, plan.depth, rounds)
+    microbatch, round_, busy = timetable(plan)
+    for each in range(plan.microbatches):
+        ticks, visited = np.nonzero(busy & (microbatch == each))
+        met = np.concatenate(
+            [held[stage, :, round_[tick, stage]] for tick, stage in zip(ticks, visited, strict=True)]
+        )
+        assert met[met > 0].tolist() == numbers.tolist()
+        assert set(np.diff(ticks)) == {1}
+    assert unarrange(held.ravel(), plan).tolist() == numbers.tolist()
+
+
+def test_interleaving_shrinks_the_bubble_of_126_layers_on_16_stages():
+    def plan(*overrides):
+        config = load_config(
+            "llama3-405b", ["mesh={stage: 16, fsdp: 8, tensor: 4}", "step.microbatches=32", *overrides]
+        )
+        return plan_pipeline(config.mesh, 126, 512, config.step)
+
+    assert plan("step.interleave=1").idle == pytest.approx(1 - 126 / 128 * 32 / (32 + 15))
+    assert (plan().rounds, plan().idle) == (4, pytest.approx(1 - 126 / 128 * 32 / (32 + 15 / 4)))
+
+
+def test_data_and_stage_are_the_first_to_cross_the_slow_network():
+    assert across_islands((2, 4, 8, 1, 1, 8), islands=4) == [2, 2, 1, 1, 1, 1]
+    assert across_islands((3, 1, 8, 1, 1, 8), islands=6) == [3, 1, 2, 1, 1, 1]

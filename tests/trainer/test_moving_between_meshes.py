@@ -1,0 +1,51 @@
+"""A run that moves to another mesh at every checkpoint is the run that stayed on one device."""
+
+import jax
+import numpy as np
+import pytest
+
+from meshrun.trainer import train
+from tests.sharding.test_layouts import MIXES, MODELS, model_keys
+from tests.support import assert_trees_close, tiny
+
+QUICK = [
+    ["mesh={data: 2, stage: 2, expert: 2}", "step={interleave: 2, shard_optimizer: true}"],
+    ["mesh={stage: 3, tensor: 2}", "step.offload_optimizer=true"],
+    ["mesh={fsdp: 2, context: 2}"],
+]
+EVERY_MIX = [["mesh={" + ", ".join(f"{axis}: 2" for axis in mix) + "}"] for mix in MIXES]
+
+
+@pytest.mark.parametrize(
+    ("family", "optimizer", "tour"),
+    [
+        ("gpt2", "adamw", QUICK),
+        pytest.param("mixtral", "adamw", EVERY_MIX, marks=pytest.mark.slow),
+        *(
+            pytest.param(family, name, QUICK, marks=pytest.mark.slow)
+            for family in MODELS
+            for name in ("adafactor", "muon")
+            if family != "gpt2"
+        ),
+    ],
+)
+def test_a_tour_of_meshes(family, optimizer, tour, tmp_path, monkeypatch):
+    everything = jax.devices()
+
+    def run(folder, steps, *overrides):
+        # A large epsilon, because Adam blows rounding errors up where a gradient is zero, as a key's bias has.
+        rule = f"optimizer={{name: {optimizer}, lr: 0.01, eps: 1e-4, warmup_steps: 0, schedule: constant}}"
+        config = tiny(
+            *model_keys(family), rule, f"run.dir={tmp_path / folder}", f"run.steps={steps}", *overrides
+        )
+        monkeypatch.setattr(jax, "devices", lambda *_: everything[: config.mesh.stated_devices])
+        return train(config)
+
+    for stop, overrides in enumerate(tour, 1):
+        moved = run("moved", 2 * stop, *overrides)
+    stayed = run("stayed", 2 * len(tour))
+    np.testing.assert_allclose(
+        *([row["loss"] for row in each.metrics] for each in (moved, stayed)), rtol=1e-5
+    )
+    assert_trees_close(moved.state.params, stayed.state.params, atol=2e-4)
+    assert "head" not in moved.state.params or family != "gpt2"

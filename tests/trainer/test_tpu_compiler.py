@@ -1,0 +1,161 @@
+"""Claims about memory and communication, checked with the real TPU compiler."""
+
+import functools
+import json
+import math
+import re
+
+import jax
+import pytest
+
+from meshrun.configs import InputError, load_config
+from meshrun.planner.slices import parse_tpus
+from meshrun.sharding.collectives import find_collectives
+from meshrun.trainer.ahead import compile_report, program_on
+from meshrun.trainer.memory import explaining_shortage
+from tests.support import meshrun, program
+
+pytest.importorskip("libtpu", reason="the TPU compiler exists for Linux only")
+
+LAYERS, WIDTH, MLP, VOCAB, ROWS, LENGTH = 6, 512, 1024, 40_960, 32, 1024
+SHAPE = [
+    f"model={{layers: {LAYERS}, d_model: {WIDTH}, heads: 4, kv_heads: 2, mlp_dim: {MLP}, vocab_size: {VOCAB}}}",
+    f"data={{seq_len: {LENGTH}, batch_size: {ROWS}}}",
+    "step.remat=full",
+]
+GATHER, REDUCE, SCATTER, PERMUTE = "all-gather", "all-reduce", "reduce-scatter", "collective-permute"
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+
+
+@pytest.fixture(autouse=True)
+def _optimising_compiler(monkeypatch):
+    monkeypatch.setattr("meshrun.trainer.program.compiler_options", _with_full_optimisation)
+    with jax._src.config.enable_compilation_cache(False):
+        yield
+
+
+def _with_full_optimisation(*args):
+    from meshrun.trainer.compiler_options import compiler_options
+
+    return compiler_options(*args) | {"xla_backend_optimization_level": 3}
+
+
+def compiled_for(on, *overrides, slices=None):
+    ours = program_on(load_config("quickstart", [*SHAPE, *overrides]), parse_tpus(on, slices))
+    return ours, ours.compile()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "expected"),
+    [
+        slow(["mesh={data: 4}"], {REDUCE}),
+        slow(["mesh={data: 4}", "step.shard_optimizer=true"], {REDUCE, SCATTER, GATHER}),
+        (["mesh={fsdp: 4}"], {GATHER, SCATTER, REDUCE}),
+        slow(["mesh={fsdp: 4}", "step.remat=none"], {GATHER, SCATTER, REDUCE}),
+        slow(["mesh={tensor: 4}"], {GATHER, SCATTER, REDUCE}),
+        slow(["mesh={context: 4}"], {GATHER, SCATTER, REDUCE, PERMUTE}),
+        (["mesh={stage: 4}"], {PERMUTE, REDUCE}),
+        slow(["mesh={expert: 4}", "model.family=mixtral"], {GATHER, SCATTER, REDUCE}),
+    ],
+    ids=str,
+)
+def test_an_axis_brings_its_own_collectives_and_no_others(overrides, expected, capfd):
+    ours, compiled = compiled_for("v5p:4", *overrides)
+    text, (axis,) = compiled.as_text(), (name for name, size in ours.layout.sizes if size > 1)
+    found = find_collectives(text, ours.layout)
+    assert {(each.kind, each.axes) for each in found} == {(kind, (axis,)) for kind in expected}
+    assert "splash_mha" in text
+    assert "nvoluntary full rematerialization" not in capfd.readouterr().err
+
+    shapes = {tuple(map(int, dims.split(","))) for dims in re.findall(r"(?:bf16|f32)\[([\d,]+)\]", text)}
+    if axis != "data":
+        assert not [
+            shape for shape in shapes if LAYERS in shape and shape[-2:] in ((MLP, WIDTH), (WIDTH, MLP))
+        ]
+    logits_of_a_device = ROWS * LENGTH * VOCAB // 4
+    assert max(math.prod(shape) for shape in shapes) < logits_of_a_device / 2
+
+
+@pytest.mark.parametrize(
+    ("on", "mesh"),
+    [
+        ("v5e:16", "{data: 2, stage: 2, expert: 2, context: 2}"),
+        slow("v4:16", "{data: 2, stage: 2, fsdp: 2, tensor: 2}"),
+        slow("v6e:16", "{data: 2, stage: 2, context: 2, tensor: 2}"),
+        slow("7x:16", "{data: 2, stage: 2, fsdp: 2, expert: 2, tensor: 2}"),
+    ],
+)
+def test_only_data_and_stage_cross_between_slices(on, mesh, capfd):
+    ours, compiled = compiled_for(
+        on, "model.family=mixtral", "model.vocab_size=512", f"mesh={mesh}", slices=4
+    )
+    assert "nvoluntary full rematerialization" not in capfd.readouterr().err
+    found = {(each.kind, each.axes) for each in find_collectives(compiled.as_text(), ours.layout)}
+    assert {(REDUCE, ("data",)), (PERMUTE, ("stage",))} <= found
+    for island in ours.layout.mesh.devices.reshape(4, -1):
+        assert len({device.slice_index for device in island}) == 1
+    assert not any("slow network" in note for note in ours.notes)
+
+
+@pytest.mark.slow
+def test_offloading_and_zero_move_memory_off_the_chip():
+    def report(*overrides):
+        return compile_report(
+            load_config("quickstart", [*SHAPE, "mesh={data: 4}", "model.layers=48", *overrides]),
+            parse_tpus("v5p:4"),
+        )
+
+    plain, zero = report(), report("step.shard_optimizer=true")
+    state, activations = report("step.offload_optimizer=true"), report("step.remat=offload")
+    optimizer = plain["state_gib"]["optimizer"]
+    assert zero["state_gib"] == pytest.approx(plain["state_gib"] | {"optimizer": optimizer / 4}, rel=0.02)
+    assert plain["peak_gib"] - zero["peak_gib"] > 0.6 * optimizer
+    assert state["host_gib"] == pytest.approx(optimizer, rel=0.02)
+    assert plain["peak_gib"] - state["peak_gib"] > 0.5 * optimizer
+    assert activations["host_gib"] >= 48 * (ROWS // 4) * LENGTH * WIDTH * 2 / 2**30
+    assert activations["peak_gib"] < plain["peak_gib"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("on", "precision"), [("v5e:4", "int8"), ("7x:4", "fp8")])
+def test_quantised_products_reach_the_chip(on, precision):
+    _, compiled = compiled_for(on, f"step.precision={precision}")
+    assert {"int8": "s8[", "fp8": "f8e4m3fn["}[precision] in compiled.as_text()
+
+
+def test_compile_says_what_does_not_fit_and_what_to_change():
+    keys = ["model={layers: 64, d_model: 1024, heads: 8}", "data={seq_len: 1024, batch_size: 64}"]
+    report = json.loads(meshrun("compile", *keys, "--on", "v5e:1", "--json").stdout)
+    assert not report["fits"]
+    assert report["peak_gib"] > report["capacity_gib"] == pytest.approx(15.75, abs=0.01)
+    assert "Activations take the most: try step.remat=full or step.microbatches=2" in report["notes"][-1]
+
+
+def test_running_out_of_memory_is_explained():
+    with (
+        pytest.raises(InputError, match=r"Out of memory.*GiB of weights.*step.remat=full"),
+        explaining_shortage(program()),
+    ):
+        jax.numpy.zeros(2**46).block_until_ready()
+
+
+@pytest.mark.parametrize(
+    ("text", "shape", "slices"),
+    [("v5p:512", (8, 8, 8), 1), ("v6e:512", (16, 16), 2), ("v4:6144", (12, 16, 16), 2)],
+)
+def test_chips_make_as_few_slices_as_they_can(text, shape, slices):
+    assert (parse_tpus(text).shape, parse_tpus(text).slices) == (shape, slices)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("v5e:100", "v5e:64 and v5e:128"),
+        ("v6:8", "Did you mean v6e"),
+        ("h100:8", "needs a TPU"),
+        ("v4", "how many"),
+    ],
+)
+def test_hardware_that_does_not_exist_is_refused(text, message):
+    with pytest.raises(InputError, match=message):
+        parse_tpus(text)
