@@ -75,7 +75,7 @@ def mesh_axes(*partitions: str | tuple[str, ...] | None) -> tuple[str, ...]:
     return tuple(name for part in partitions if part for name in ((part,) if isinstance(part, str) else part))
 
 
-def rows_first(array: Array) -> Axes:
+def rows_first(array: Array | jax.ShapeDtypeStruct) -> Axes:
     return ("batch",) + (None,) * (array.ndim - 1)
 
 

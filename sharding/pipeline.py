@@ -85,7 +85,7 @@ def run_pipeline(
     inputs = constrain(
         jnp.broadcast_to(inputs, (plan.ticks, plan.stages, *inputs.shape[2:])), None, "layers", *STREAM
     )
-    ticks = (inputs, round_, jax.tree.map(by_tick, rows))
+    ticks = (inputs, jnp.asarray(round_), jax.tree.map(by_tick, rows))
     _, (outputs, reports) = jax.lax.scan(tick, jnp.zeros_like(inputs[0]), ticks)
 
     (finished,) = np.nonzero(busy[:, -1] & (round_[:, -1] == plan.rounds - 1))

@@ -1,5 +1,7 @@
 """Products of activations and weights, plain or quantised."""
 
+import functools
+
 import jax
 from jaxtyping import Array, Float, Int
 
@@ -31,5 +33,5 @@ def project_groups(
     if quantise:
         from .quantised import quantised_groups
 
-        return unbatched(lambda *args: quantised_groups(*args, quantise))(x, weights, sizes)
+        return unbatched(functools.partial(quantised_groups, precision=quantise))(x, weights, sizes)
     return unbatched(jax.lax.ragged_dot)(x, weights, sizes)

@@ -41,7 +41,7 @@ class Stack(nnx.Module):
         remat = functools.partial(_remat, compute)
         if compute.pipeline:
             return run_pipeline(compute.pipeline, _layer, remat, self.block, x, context)
-        apply = remat(lambda x, layer: _layer(x, *layer, context))
+        apply = remat(lambda x, layer: _layer(x, layer[0], layer[1], context))
         layers = (self.block, jnp.arange(self.layers))
         x, auxiliary = jax.lax.scan(apply, x, layers) if compute.scan else _unrolled(apply, x, layers)
         return x, jax.tree.map(lambda each: each.sum(0), auxiliary)

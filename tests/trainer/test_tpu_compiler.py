@@ -17,7 +17,7 @@ from tests.support import meshrun, program
 
 pytest.importorskip("libtpu", reason="the TPU compiler exists for Linux only")
 
-LAYERS, WIDTH, MLP, VOCAB, ROWS, LENGTH = 6, 512, 1024, 40_960, 32, 1024
+LAYERS, WIDTH, MLP, VOCAB, ROWS, LENGTH = 6, 512, 1024, 40_960, 256, 128
 SHAPE = [
     f"model={{layers: {LAYERS}, d_model: {WIDTH}, heads: 4, kv_heads: 2, mlp_dim: {MLP}, vocab_size: {VOCAB}}}",
     f"data={{seq_len: {LENGTH}, batch_size: {ROWS}}}",
@@ -28,16 +28,9 @@ slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)
-def _optimising_compiler(monkeypatch):
-    monkeypatch.setattr("meshrun.trainer.program.compiler_options", _with_full_optimisation)
+def _no_compilation_cache():
     with jax._src.config.enable_compilation_cache(False):
         yield
-
-
-def _with_full_optimisation(*args):
-    from meshrun.trainer.compiler_options import compiler_options
-
-    return compiler_options(*args) | {"xla_backend_optimization_level": 3}
 
 
 def compiled_for(on, *overrides, slices=None):
@@ -53,7 +46,9 @@ def compiled_for(on, *overrides, slices=None):
         (["mesh={fsdp: 4}"], {GATHER, SCATTER, REDUCE}),
         slow(["mesh={fsdp: 4}", "step.remat=none"], {GATHER, SCATTER, REDUCE}),
         slow(["mesh={tensor: 4}"], {GATHER, SCATTER, REDUCE}),
-        slow(["mesh={context: 4}"], {GATHER, SCATTER, REDUCE, PERMUTE}),
+        slow(
+            ["mesh={context: 4}", "data={seq_len: 1024, batch_size: 32}"], {GATHER, SCATTER, REDUCE, PERMUTE}
+        ),
         (["mesh={stage: 4}"], {PERMUTE, REDUCE}),
         slow(["mesh={expert: 4}", "model.family=mixtral"], {GATHER, SCATTER, REDUCE}),
     ],
@@ -87,7 +82,12 @@ def test_an_axis_brings_its_own_collectives_and_no_others(overrides, expected, c
 )
 def test_only_data_and_stage_cross_between_slices(on, mesh, capfd):
     ours, compiled = compiled_for(
-        on, "model.family=mixtral", "model.vocab_size=512", f"mesh={mesh}", slices=4
+        on,
+        "model.family=mixtral",
+        "model.vocab_size=512",
+        "data={seq_len: 512, batch_size: 16}",
+        f"mesh={mesh}",
+        slices=4,
     )
     assert "nvoluntary full rematerialization" not in capfd.readouterr().err
     found = {(each.kind, each.axes) for each in find_collectives(compiled.as_text(), ours.layout)}
@@ -124,7 +124,7 @@ def test_quantised_products_reach_the_chip(on, precision):
 
 
 def test_compile_says_what_does_not_fit_and_what_to_change():
-    keys = ["model={layers: 64, d_model: 1024, heads: 8}", "data={seq_len: 1024, batch_size: 64}"]
+    keys = ["model={layers: 64, d_model: 1024, heads: 8}", "data={seq_len: 128, batch_size: 512}"]
     report = json.loads(meshrun("compile", *keys, "--on", "v5e:1", "--json").stdout)
     assert not report["fits"]
     assert report["peak_gib"] > report["capacity_gib"] == pytest.approx(15.75, abs=0.01)
