@@ -14,6 +14,8 @@ class Chip:
     kinds: list[str]
     tflops: dict[str, float]
     memory_gib: float
+    memory_gb_per_s: float
+    link_gb_per_s: float
     source: str
     devices: int = 1
     torus: int = 0
