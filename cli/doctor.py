@@ -1,0 +1,49 @@
+import argparse
+import dataclasses
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..configs.errors import Exit
+from ..trainer import hosts
+from ..trainer.environment import simulate_cpu_devices
+from .arguments import Commands, add_command, add_config, add_cpu_devices, config_of
+
+
+def add_to(commands: Commands) -> None:
+    parser = add_command(commands, "doctor", run)
+    add_config(parser)
+    add_cpu_devices(parser)
+    parser.add_argument("--json", action="store_true", help="print every figure as JSON")
+
+
+def run(args: argparse.Namespace) -> Exit:
+    """Check the software, devices, links and storage that a run would use."""
+    config = config_of(args)
+    if args.cpu_devices:
+        simulate_cpu_devices(args.cpu_devices)
+    with _stdout_to_stderr():
+        hosts.join()
+        from ..trainer.doctor.report import examine
+
+        report = examine(config)
+    if hosts.is_leader():
+        figures = {"healthy": not report.problems, **dataclasses.asdict(report)}
+        print(json.dumps(figures) if args.json else report, flush=True)
+    hosts.leave()  # A launcher ends the job at the first failure, so nobody exits until the report is out.
+    return Exit.FAILED if report.problems else Exit.FINISHED
+
+
+@contextmanager
+def _stdout_to_stderr() -> Iterator[None]:
+    """Gloo and NCCL greet their peers on stdout, which would spoil the JSON."""
+    sys.stdout.flush()
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
