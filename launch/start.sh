@@ -1,32 +1,37 @@
 #!/usr/bin/env bash
 # Runs `meshrun ARGUMENTS...` from the snapshot that holds this file, with an interpreter that suits it.
 set -eo pipefail
-here=$(cd "$(dirname "$0")" && pwd)
+here=$(CDPATH='' cd "$(dirname "$0")" && pwd)
 source "$here/setup.sh" >&2 </dev/null
 
-matches() { "$1" -I "$here/matches.py" "$here/requirements.txt" >/dev/null 2>&1 </dev/null; }
+installed=${XDG_CACHE_HOME:-$HOME/.cache}/meshrun/environments/$meshrun_environment
+
+matches() { "$1" -P "$here/matches.py" "$here/requirements.txt" >/dev/null 2>&1 </dev/null; }
+
+# Half an installation can have all the right versions, so only a marker says that it is whole.
+is_installed() { [[ -e $installed/complete && -x $installed/bin/python ]]; }
 
 install() {
-  matches "$1/bin/python" && return # Another process of this host, or of its file system, was first.
-  echo "meshrun: no Python on $(hostname) matches this launch; installing one in $1"
+  is_installed && return # Another process of this host, or of its file system, was first.
+  echo "meshrun: no Python on $HOSTNAME matches this launch; installing one in $installed"
+  rm -rf "$installed"
   local uv=uv
   if ! command -v uv >/dev/null; then
-    python3 -m pip install --quiet --upgrade --target "$1.uv" uv || return
-    uv=$1.uv/bin/uv
+    python3 -m pip install --quiet --upgrade --target "$installed.uv" uv || return
+    uv=$installed.uv/bin/uv
   fi
-  "$uv" venv --quiet --allow-existing --python "$meshrun_python_version" "$1" &&
-    "$uv" pip install --quiet --compile-bytecode --python "$1/bin/python" --requirement "$here/requirements.txt"
+  "$uv" venv --quiet --no-project --python "$meshrun_python_version" "$installed" &&
+    "$uv" pip install --quiet --compile-bytecode --python "$installed/bin/python" -r "$here/requirements.txt" &&
+    touch "$installed/complete"
 }
 
 python=${MESHRUN_PYTHON:-$meshrun_site_python}
-installed=${XDG_CACHE_HOME:-$HOME/.cache}/meshrun/environments/$meshrun_environment
-for candidate in "$installed/bin/python" python3 "$meshrun_launching_python"; do
+for candidate in python3 "$meshrun_launching_python"; do
   if [[ -z $python ]] && matches "$candidate"; then python=$candidate; fi
 done
 if [[ -z $python ]]; then
-  mkdir -p "$installed"
-  if ! { flock 9 && install "$installed"; } 9>"$installed.lock" >&2 </dev/null; then
-    echo "meshrun: cannot install on $(hostname). Give it a package index, or set \`python\` in the site file." >&2
+  if ! is_installed && ! (mkdir -p "${installed%/*}" && exec 9>"$installed.lock" && flock 9 && install) >&2 </dev/null; then
+    echo "meshrun: cannot install on $HOSTNAME. Give it pip and a package index, or set \`python\` in the site file." >&2
     exit 2
   fi
   python=$installed/bin/python

@@ -1,0 +1,191 @@
+"""The ssh launcher, with a stand-in `ssh` that runs commands here. tests/cluster has the real one."""
+
+import dataclasses
+import os
+import subprocess
+import uuid
+
+import pytest
+from hypothesis import HealthCheck, example, given, settings
+from hypothesis import strategies as st
+
+from meshrun.cli.arguments import parse
+from meshrun.cli.main import build_parser
+from meshrun.configs import InputError
+from meshrun.journal import RunFolder
+from meshrun.launch.agent_board import Board
+from meshrun.launch.job import Job
+from meshrun.launch.record import load_launch
+from meshrun.launch.site import validated
+from meshrun.launch.snapshot import Snapshot
+from meshrun.launch.ssh import Ssh, SshSettings
+from tests.support import wait_for
+
+# Like the real one, it joins its words for a shell, and forwards no environment.
+SSH = """#!/bin/bash
+echo "$*" >>"$HOSTS/command-lines"
+shift
+while [[ $1 == -o ]]; do shift 2; done
+host=$1; shift
+echo >>"$HOSTS/calls.$host"
+if [[ $host == down || ($host == flaky && $(wc -l <"$HOSTS/calls.$host") == 3) ]]; then
+  echo "ssh: connect to host $host port 22: No route to host" >&2; exit 255
+fi
+exec env -i PATH=/usr/bin:/bin HOME="$HOSTS/$host" SSH_CONNECTION="192.0.2.9 1 ${ARRIVES_AT:-192.0.2.1} 22" sh -c "$*"
+"""
+# In the agent's place: keeps its arguments and environment.
+RECORDER = b"""
+[[ $1 == agent ]] || exit 0
+echo "log of $MESHRUN_PROCESS"
+env -0 >~/environment; printf '%s\\0' "$@" >~/draft; mv ~/draft ~/arguments
+"""
+JOB = Job(["train"], Snapshot({"start.sh": RECORDER}), run_dir="", processes=2)
+AWKWARD = [
+    "'",
+    '"',
+    " ",
+    "\n",
+    "\r",
+    "\t",
+    "\\",
+    "$(touch x)",
+    "`id`",
+    "$HOME",
+    "%s",
+    "!",
+    "*",
+    "}",
+    "#",
+    "é",
+    "\x01",
+    "\x7f",
+]
+texts = st.lists(st.sampled_from(AWKWARD) | st.characters(min_codepoint=1, codec="utf-8"), max_size=8).map(
+    "".join
+)
+
+
+@pytest.fixture
+def hosts(tmp_path, monkeypatch):
+    (tmp_path / "ssh").write_text(SSH)
+    (tmp_path / "ssh").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    monkeypatch.setenv("HOSTS", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def ssh(**values):
+    return Ssh(validated(SshSettings, values, "launch ssh"))
+
+
+def job_in(folder, **changes):
+    return dataclasses.replace(JOB, run_dir=str(folder), **changes)
+
+
+def received(home):
+    """The agent's parsed arguments and its environment."""
+    wait_for((home / "arguments").exists)
+    words, variables = (
+        (home / name).read_bytes().decode().split("\0")[:-1] for name in ("arguments", "environment")
+    )
+    return parse(build_parser(), words), dict(variable.split("=", 1) for variable in variables)
+
+
+@settings(
+    max_examples=12, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+@given(texts)
+@example('it\'s "a b" $HOME')
+@example("".join(AWKWARD) + "\n")
+def test_any_text_arrives_as_it_is(hosts, text):
+    host, secret = uuid.uuid4().hex, f"hunter2{text}"
+    arguments = ["train", f"run.name={text}", "--cpu-devices", "2"]
+    run_dir = hosts / f"run{text.replace('/', '')}"
+    job = job_in(
+        run_dir, processes=1, arguments=arguments, environment={"A": text}, secrets={"HF_TOKEN": secret}
+    )
+    script = ssh(hosts=host)._script(job)
+    subprocess.run(["bash", "-s"], input=script.encode(), env=os.environ | job.secrets, check=True)
+    args, environment = received(hosts / host)
+    assert (args.arguments, args.run_dir) == (arguments, job.run_dir)
+    assert (environment["A"], environment["HF_TOKEN"]) == (text, secret)
+    assert "hunter2" not in script + (hosts / "command-lines").read_text()
+    assert not (hosts / "x").exists()
+
+
+def test_the_dry_run_creates_no_run_and_its_script_records_the_launch(hosts):
+    run_dir = hosts / 'it\'s "a b"\n$(id) 100%'
+    (hosts / "hostfile").write_text("ash\nme@birch\n")
+    script = ssh(host_file="hostfile", parallel=1).render(job_in(run_dir))
+    assert not run_dir.exists()
+    (hosts / "hostfile").unlink()
+    subprocess.run(["bash", "-c", script], check=True)
+    _, environment = received(hosts / "me@birch")
+    launch = load_launch(RunFolder(run_dir))
+    assert (environment["MESHRUN_PROCESS"], environment["MESHRUN_LAUNCH"]) == ("1", launch.handle["launch"])
+    assert launch.launcher.logs(launch.handle, 1) == "log of 1\n"
+    assert launch.progress(1).state == "queued"
+    assert launch.launcher.progress(launch.handle | {"time": 0}, 1)[:2] == ("ended", 1)
+
+
+@pytest.mark.parametrize(
+    ("arrives_at", "given", "address"),
+    [("192.0.2.1", None, "192.0.2.1"), ("127.0.1.1", None, ""), ("192.0.2.1", "ash-ib", "ash-ib")],
+)
+def test_the_coordinators_address_is_one_that_others_can_reach(
+    hosts, monkeypatch, arrives_at, given, address
+):
+    monkeypatch.setenv("ARRIVES_AT", arrives_at)
+    ssh(hosts="alias", address=given).submit(job_in(hosts / "run", processes=1))
+    assert received(hosts / "alias")[1]["MESHRUN_ADDRESS"] == address
+
+
+def test_an_unreachable_host_is_named_before_any_is_touched(hosts, capfd):
+    with pytest.raises(InputError, match="Cannot use down,"):
+        ssh(hosts="ash,down").submit(job_in(hosts / "run"))
+    assert "down: ssh: connect to host down port 22: No route to host" in capfd.readouterr().err
+    assert not (hosts / "ash").exists()
+
+
+def test_a_host_lost_at_the_last_moment_ends_the_agents_of_the_others(hosts):
+    with pytest.raises(InputError, match="Cannot start an agent on flaky,"):
+        ssh(hosts="ash,flaky").submit(job_in(hosts / "run"))
+    launch = received(hosts / "ash")[1]["MESHRUN_LAUNCH"]
+    assert Board(str(hosts / "run"), launch).outcome() == (1, "The launch failed.")
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_host_files_as_people_save_them(tmp_path, encoding, newline):
+    lines = ["ash slots=8", "# café", "", "  me@birch\tslots = 4 max-slots=8  # spare", "ash", "2001:db8::1"]
+    (path := tmp_path / "hosts").write_bytes(newline.join(lines).encode(encoding))
+    assert ssh(host_file=str(path)).settings.hosts == ("ash", "me@birch", "2001:db8::1")
+
+
+@pytest.mark.parametrize(
+    "host", ["-oProxyCommand=x", "-u@a", "u@-a", "a b", "a;b", "$(a)", "a:22", "a\nb", "@a", "a/b"]
+)
+def test_odd_hosts_are_refused(host):
+    with pytest.raises(InputError, match="is not HOST or USER@HOST"):
+        ssh(hosts=["ash", host])
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({}, "either --hosts or --host-file"),
+        ({"hosts": "a", "host_file": "empty"}, "either --hosts or --host-file"),
+        ({"hosts": ","}, "at least one"),
+        ({"hosts": ["a,b", "a"]}, "a is listed twice"),
+        ({"hosts": "a", "address": "a:1234"}, "A port goes in --port"),
+        ({"host_file": "absent"}, "cannot read the host file absent"),
+        ({"host_file": "empty"}, "names no host"),
+        ({"host_file": "table"}, "table, line 2: '192.0.2.1 birch' is not"),
+    ],
+)
+def test_bad_settings_are_explained(hosts, values, message):
+    (hosts / "empty").write_text("# none yet\n")
+    (hosts / "table").write_text("ash\n192.0.2.1 birch\n")
+    with pytest.raises(InputError, match=message):
+        ssh(**values)
