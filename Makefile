@@ -5,7 +5,7 @@ BIN := .venv/bin
 OFFLINE := JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 NO_GCE_CHECK=true AWS_EC2_METADATA_DISABLED=true
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-all lint docs
+.PHONY: train test test-all test-cluster lint docs
 
 train: .venv/installed
 	$(BIN)/meshrun train quickstart
@@ -15,7 +15,10 @@ test: lint
 	$(OFFLINE) $(BIN)/pytest -q -n 2
 
 test-all: lint
-	$(OFFLINE) $(BIN)/pytest -q -n 2 -m ""
+	$(OFFLINE) $(BIN)/pytest -q -n 2 -m "not cluster"
+
+test-cluster: .venv/installed-dev
+	$(OFFLINE) $(BIN)/pytest -q -n 2 -m cluster
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

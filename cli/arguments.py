@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from ..configs import InputError, RunConfig, load_config
+from ..launch.snapshot import SNAPSHOT_CONFIG
 
 type Commands = argparse._SubParsersAction
 
@@ -41,11 +42,17 @@ def add_config(parser: Parser) -> None:
     parser.add_argument("words", nargs="*", metavar="[CONFIG] key=value", help=help_text)
 
 
-def config_of(args: argparse.Namespace) -> RunConfig:
-    words = args.words
+def split_words(words: Sequence[str]) -> tuple[str, Sequence[str]]:
+    """The config's name and its overrides."""
+    if words and words[0] == SNAPSHOT_CONFIG and "MESHRUN_SNAPSHOT" in os.environ:
+        return os.path.join(os.environ["MESHRUN_SNAPSHOT"], "config.yaml"), words[1:]
     if words and ("=" not in words[0] or os.path.isfile(words[0]) or words[0].startswith("gs://")):
-        return load_config(words[0], words[1:])
-    return load_config("quickstart", words)
+        return words[0], words[1:]
+    return "quickstart", words
+
+
+def config_of(args: argparse.Namespace) -> RunConfig:
+    return load_config(*split_words(args.words))
 
 
 def add_cpu_devices(parser: Parser) -> None:

@@ -1,35 +1,137 @@
 import argparse
-import dataclasses
+import functools
 import sys
+import time
+from typing import Any, get_args, get_origin
 
-from ..journal import Journal
-from ..launch import Job, Restart, RestartPolicy, run_local
+from ..configs import InputError, RunConfig
+from ..configs.errors import Exit
+from ..journal import RunFolder
+from ..journal.faults import first_fault
+from ..launch import LAUNCHERS, launcher_class
+from ..launch.job import RestartPolicy
+from ..launch.launcher import Launcher
+from ..launch.local import Local
+from ..launch.prepare import make_job
+from ..launch.record import Launch, load_launch
+from ..launch.site import DEFAULT_SITE, load_site, validated
 from ..trainer.start import plan_start
-from .arguments import Commands, add_command, add_config, add_cpu_devices, at_least, config_of
+from .arguments import Commands, Parser, add_config, add_cpu_devices, at_least, config_of, split_words
+from .watch import follow
+
+_SETTING = "setting_"
 
 
 def add_to(commands: Commands) -> None:
-    launchers = commands.add_parser("launch", help="Train with several processes.").add_subparsers(
-        required=True
+    parent = commands.add_parser("launch", help="Start a job on this machine or on a cluster.")
+    launchers = parent.add_subparsers(required=True)
+    for kind in LAUNCHERS:
+        try:
+            launcher = launcher_class(kind)
+        except ImportError:  # TEMPORARY
+            continue
+        parser = launchers.add_parser(kind, help=launcher.__doc__, description=launcher.__doc__)
+        parser.set_defaults(run=functools.partial(run, kind))
+        add_config(parser)
+        for name, field in launcher.Settings.model_fields.items():
+            _add_setting(parser, name, field.annotation, field.description or "")
+        parser.add_argument("--site", metavar="FILE", help=f"site settings; by default {DEFAULT_SITE}")
+        parser.add_argument("--dry-run", action="store_true", help="print what would be submitted")
+        parser.add_argument("--wait", action="store_true", help="follow the job, and exit with its status")
+        parser.add_argument("--doctor", action="store_true", help="run `meshrun doctor`, not `train`")
+        parser.add_argument("--max-restarts", type=at_least(0), default=3, metavar="N", help="after failures")
+        add_cpu_devices(parser)
+
+
+def run(kind: str, args: argparse.Namespace) -> int:
+    config, site = config_of(args), load_site(args.site)
+    launcher = launcher_class(kind)
+    launcher = launcher(
+        validated(launcher.Settings, getattr(site, kind, {}) | _flags(launcher, args), f"launch {kind}")
     )
-    parser = add_command(launchers, "local", run)
-    add_config(parser)
-    parser.add_argument("--processes", type=at_least(1), required=True, metavar="N")
-    parser.add_argument("--max-restarts", type=at_least(0), default=3, metavar="N", help="after failures")
-    add_cpu_devices(parser)
+    if not args.doctor:
+        _check_config(config, launcher, args)
+    job = make_job(
+        "doctor" if args.doctor else "train",
+        *split_words(args.words),
+        flags=["--cpu-devices", str(args.cpu_devices)] if args.cpu_devices else [],
+        launcher=launcher,
+        site=site,
+        restart=RestartPolicy(0 if args.doctor else args.max_restarts),
+    )
+    for warning in launcher.check(job):
+        print(f"meshrun: warning: {warning}", file=sys.stderr)
+    if args.dry_run:
+        print(launcher.render(job).rstrip("\n"))
+        return Exit.FINISHED
+
+    folder = RunFolder(job.run_dir)
+    _check_free(folder)
+    if launcher.sees_local_files and not args.doctor:
+        plan_start(config)  # Tokenises here, before anything is paid for.
+    folder.check_writable()
+    began = time.time()
+    launch = Launch(kind, launcher, launcher.submit(job), began)
+    launch.save(folder)
+    if isinstance(launcher, Local):
+        return launcher.run(job, launch.handle)
+    print(f"Launched {job.name}. `meshrun status`, `logs` and `stop` take {folder.path}.", file=sys.stderr)
+    return _wait(launch, folder) if args.wait else Exit.FINISHED
 
 
-def run(args: argparse.Namespace) -> int:
-    """Train with several processes on this machine, and restart them if they fail."""
-    config = config_of(args)
-    command = [sys.executable, "-P", "-m", "meshrun.cli", "train", *args.words]
-    if args.cpu_devices:
-        config.mesh_on(args.cpu_devices * args.processes)
-        command += ["--cpu-devices", str(args.cpu_devices)]
-    folder = plan_start(config).folder
+def _check_config(config: RunConfig, launcher: Launcher, args: argparse.Namespace) -> None:
+    if not config.data.train_sources:
+        raise InputError("data.train is not set. Name a file, a folder or a glob: data.train=corpus/*.jsonl")
+    if devices := args.cpu_devices * launcher.processes if args.cpu_devices else launcher.devices:
+        config.mesh_on(devices)
+    else:
+        config.check_hosts(launcher.processes)
 
-    def record(restart: Restart) -> None:
-        with Journal(folder) as journal:
-            journal.event("restart", **dataclasses.asdict(restart))
 
-    return run_local(Job(command, args.processes, restart=RestartPolicy(args.max_restarts)), record)
+def _check_free(folder: RunFolder) -> None:
+    earlier = load_launch(folder)
+    if earlier and (state := earlier.progress(10).state) in ("queued", "running"):
+        raise InputError(
+            f"{folder.path} already has a {state} job. `meshrun stop` it, or set another run.dir."
+        )
+
+
+def _wait(launch: Launch, folder: RunFolder) -> int:
+    ending = follow(launch, process=0, out=sys.stderr)
+    if ending.status not in (Exit.FINISHED, Exit.START_AGAIN):
+        if fault := first_fault(folder, since=launch.time):
+            print(f"meshrun: the first error was on {fault.host}:\n{fault.error.rstrip()}", file=sys.stderr)
+        print(
+            f"meshrun: the job ended with status {ending.status}. {ending.detail}".rstrip(), file=sys.stderr
+        )
+    return Exit.FAILED if ending.status is None else ending.status
+
+
+def _kind_of(annotation: Any) -> Any:
+    kinds = [get_origin(each) or each for each in (annotation, *get_args(annotation))]
+    return next((kind for kind in kinds if kind in (bool, tuple, dict)), str)
+
+
+def _add_setting(parser: Parser, name: str, annotation: Any, help_text: str) -> None:
+    kind = _kind_of(annotation)
+    options: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+    if kind is not bool:
+        options = {
+            "action": "store" if kind is str else "append",
+            "metavar": "KEY=VALUE" if kind is dict else name.upper(),
+        }
+    parser.add_argument(
+        f"--{name.replace('_', '-')}", dest=_SETTING + name, help=help_text.replace("%", "%%"), **options
+    )
+
+
+def _flags(launcher: type[Launcher], args: argparse.Namespace) -> dict[str, Any]:
+    given = {}
+    for name, field in launcher.Settings.model_fields.items():
+        if (value := getattr(args, _SETTING + name)) is not None:
+            given[name] = (
+                dict(item.partition("=")[::2] for item in value)
+                if _kind_of(field.annotation) is dict
+                else value
+            )
+    return given

@@ -9,10 +9,10 @@ from typing import NoReturn
 
 from ..configs.errors import Exit, InputError, RunError
 from ..trainer import Stopped, hosts
-from . import compile, config, data, evaluate, launch, sample, train
+from . import agent, compile, config, data, doctor, evaluate, launch, sample, train, watch
 from .arguments import Parser, parse
 
-COMMANDS = (train, config, data, evaluate, sample, launch, compile)
+COMMANDS = (train, config, data, evaluate, sample, compile, launch, watch, doctor, agent)
 
 
 def build_parser() -> argparse.ArgumentParser:

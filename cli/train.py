@@ -1,7 +1,11 @@
 import argparse
 import os
+import traceback
 
-from ..trainer import train
+from ..configs import InputError, RunError
+from ..journal import RunFolder
+from ..journal.faults import record_fault
+from ..trainer import Stopped, hosts, train
 from ..trainer.environment import simulate_cpu_devices
 from .arguments import Commands, add_command, add_config, add_cpu_devices, config_of
 
@@ -18,4 +22,10 @@ def run(args: argparse.Namespace) -> None:
     if args.cpu_devices:
         config.mesh_on(args.cpu_devices * int(os.environ.get("MESHRUN_PROCESSES", 1)))
         simulate_cpu_devices(args.cpu_devices)
-    train(config)
+    try:
+        train(config)
+    except Exception as error:
+        if (hosts.several() or "MESHRUN_SNAPSHOT" in os.environ) and not isinstance(error, Stopped):
+            explained = isinstance(error, InputError | RunError)
+            record_fault(RunFolder(config.run.dir), str(error) if explained else traceback.format_exc())
+        raise

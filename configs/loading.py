@@ -20,7 +20,12 @@ PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets"
 
 def load_config(name_or_path: str | os.PathLike[str] = "quickstart", overrides: Overrides = ()) -> RunConfig:
     """Reads a preset or a YAML file. Overrides are `"model.layers=2"` strings or `{"model.layers": 2}`."""
-    return config_from(_read(os.fspath(name_or_path), extended_by=()), overrides)
+    return config_from(read_tree(name_or_path), overrides)
+
+
+def read_tree(name_or_path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The keys that a file and its ancestors state, unchecked and with nothing derived."""
+    return _read(os.fspath(name_or_path), extended_by=())
 
 
 def config_from(values: Mapping[str, Any], overrides: Overrides = ()) -> RunConfig:

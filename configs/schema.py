@@ -1,5 +1,6 @@
 """The whole config, and the checks that span its sections."""
 
+import math
 from typing import Any, Self
 
 import yaml
@@ -8,7 +9,7 @@ from pydantic import Field, SerializeAsAny, field_validator, model_validator
 from .data import DataConfig
 from .families import FAMILIES, LlamaConfig
 from .fit import Workload
-from .mesh import MeshConfig
+from .mesh import REST, MeshConfig
 from .model import ModelConfig
 from .optimizer import OptimizerConfig
 from .run import CheckpointConfig, EvalConfig, LogConfig, RunSection, TaskConfig
@@ -60,6 +61,13 @@ class RunConfig(Section):
         mesh = self.mesh.filled(devices)
         self.workload.check(mesh)
         return mesh
+
+    def check_hosts(self, hosts: int) -> None:
+        """What can be said of the mesh while the number of devices on a host is unknown."""
+        stated = self.mesh.stated_devices
+        self.mesh_on(
+            math.lcm(stated, hosts) if REST in dict(self.mesh).values() or stated % hosts else stated
+        )
 
     def with_keys(self, section: str, **values: Any) -> Self:
         """A copy with values that are already known to be valid."""

@@ -40,6 +40,8 @@ class RunFolder:
         self.config_path = self.path / "config.yaml"
         self.metrics_path = self.path / "metrics.jsonl"
         self.events_path = self.path / "events.jsonl"
+        self.launch_path = self.path / "launch.json"
+        self.faults_path = self.path / "faults"
         self._versions_path = self.path / "versions.json"
         self._checkpoints = self.path / "checkpoints"
         if fresh(self._versions_path).exists():

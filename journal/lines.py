@@ -19,12 +19,24 @@ from ..configs.storage import children, fresh, write_atomically
 
 type Row = dict[str, Any]
 
+_TAIL_BYTES = 64 * 1024
 SEGMENT_BYTES = 256 * 1024
 WRITE_SECONDS = 1.0  # Cloud Storage allows one write a second to an object.
 
 
 def read_rows(path: Path) -> list[Row]:
     return [row for line in _lines(path) if (row := _parse(line)) is not None]
+
+
+def last_rows(path: Path) -> list[Row]:
+    """The newest rows, at a cost that doesn't grow with the file."""
+    tail = b""
+    with contextlib.suppress(FileNotFoundError):
+        for file in [fresh(path)] * path.exists() + _segments(path)[-2:]:
+            with file.open("rb") as stream:
+                stream.seek(max(file.stat().length - _TAIL_BYTES, 0))
+                tail += stream.read()
+    return [row for line in io.BytesIO(tail) if (row := _parse(line)) is not None]
 
 
 def mend(path: Path, keep: Callable[[Row], bool]) -> None:

@@ -1,6 +1,11 @@
 """Starts and restarts a job's processes. Nothing here imports JAX."""
 
-from .job import Job, Restart, RestartPolicy
-from .local import run_local
+import importlib
 
-__all__ = ["Job", "Restart", "RestartPolicy", "run_local"]
+from .launcher import Launcher
+
+LAUNCHERS = {"local": "Local", "ssh": "Ssh", "slurm": "Slurm", "k8s": "Kubernetes", "tpu": "Tpu"}
+
+
+def launcher_class(name: str) -> type[Launcher]:
+    return getattr(importlib.import_module(f".{name}", __name__), LAUNCHERS[name])

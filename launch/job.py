@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ..configs.errors import InputError
+from .snapshot import Snapshot
 
 
 @dataclass(frozen=True)
@@ -40,12 +41,19 @@ class Restart:
 class Job:
     """One command, run by several processes that find each other through their environment."""
 
-    command: Sequence[str]
-    """The program and its arguments, which no shell interprets."""
+    arguments: Sequence[str]
+    """Those of `meshrun`, such as `train @snapshot run.steps=5`. No shell may interpret them."""
+    snapshot: Snapshot
+    run_dir: str
+    """Absolute, or `gs://`. Every host sees it."""
+    name: str = "meshrun"
+    """Lower-case letters, digits and hyphens, at most 30, starting with a letter: every scheduler takes that."""
     processes: int = 1
     """In all, over every host."""
     environment: Mapping[str, str] = field(default_factory=dict)
     """Added to each process's environment."""
+    secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """Added too, but never by way of a script, a manifest, a command line or a file."""
     restart: RestartPolicy = RestartPolicy()
 
     def __post_init__(self) -> None:

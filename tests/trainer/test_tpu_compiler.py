@@ -9,6 +9,7 @@ import jax
 import pytest
 
 from meshrun.configs import InputError, load_config
+from meshrun.models.kernels.cross_entropy import CHUNK_LOGITS
 from meshrun.planner.slices import parse_tpus
 from meshrun.sharding.collectives import find_collectives
 from meshrun.trainer.ahead import compile_report, program_on
@@ -17,9 +18,9 @@ from tests.support import meshrun, program
 
 pytest.importorskip("libtpu", reason="the TPU compiler exists for Linux only")
 
-LAYERS, WIDTH, MLP, VOCAB, ROWS, LENGTH = 6, 512, 1024, 40_960, 256, 128
+LAYERS, WIDTH, MLP, VOCAB, ROWS, LENGTH = 6, 256, 768, 8192, 16, 128
 SHAPE = [
-    f"model={{layers: {LAYERS}, d_model: {WIDTH}, heads: 4, kv_heads: 2, mlp_dim: {MLP}, vocab_size: {VOCAB}}}",
+    f"model={{layers: {LAYERS}, d_model: {WIDTH}, heads: 4, kv_heads: 2, head_dim: 128, mlp_dim: {MLP}, vocab_size: {VOCAB}}}",
     f"data={{seq_len: {LENGTH}, batch_size: {ROWS}}}",
     "step.remat=full",
 ]
@@ -47,14 +48,15 @@ def compiled_for(on, *overrides, slices=None):
         slow(["mesh={fsdp: 4}", "step.remat=none"], {GATHER, SCATTER, REDUCE}),
         slow(["mesh={tensor: 4}"], {GATHER, SCATTER, REDUCE}),
         slow(
-            ["mesh={context: 4}", "data={seq_len: 1024, batch_size: 32}"], {GATHER, SCATTER, REDUCE, PERMUTE}
+            ["mesh={context: 4}", "data={seq_len: 1024, batch_size: 2}"], {GATHER, SCATTER, REDUCE, PERMUTE}
         ),
         (["mesh={stage: 4}"], {PERMUTE, REDUCE}),
         slow(["mesh={expert: 4}", "model.family=mixtral"], {GATHER, SCATTER, REDUCE}),
     ],
     ids=str,
 )
-def test_an_axis_brings_its_own_collectives_and_no_others(overrides, expected, capfd):
+def test_an_axis_brings_its_own_collectives_and_no_others(overrides, expected, capfd, monkeypatch):
+    monkeypatch.setitem(CHUNK_LOGITS, "tpu", 2**18)  # As small beside this batch as it is beside a real one.
     ours, compiled = compiled_for("v5p:4", *overrides)
     text, (axis,) = compiled.as_text(), (name for name, size in ours.layout.sizes if size > 1)
     found = find_collectives(text, ours.layout)
@@ -68,7 +70,10 @@ def test_an_axis_brings_its_own_collectives_and_no_others(overrides, expected, c
             shape for shape in shapes if LAYERS in shape and shape[-2:] in ((MLP, WIDTH), (WIDTH, MLP))
         ]
     logits_of_a_device = ROWS * LENGTH * VOCAB // 4
-    assert max(math.prod(shape) for shape in shapes) < logits_of_a_device / 2
+    over_words = [
+        shape for shape in shapes if {VOCAB, VOCAB // 4} & set(shape) and not {WIDTH, WIDTH // 4} & set(shape)
+    ]
+    assert 0 < max(map(math.prod, over_words)) <= logits_of_a_device / 8
 
 
 @pytest.mark.parametrize(
@@ -101,7 +106,9 @@ def test_only_data_and_stage_cross_between_slices(on, mesh, capfd):
 def test_offloading_and_zero_move_memory_off_the_chip():
     def report(*overrides):
         return compile_report(
-            load_config("quickstart", [*SHAPE, "mesh={data: 4}", "model.layers=48", *overrides]),
+            load_config(
+                "quickstart", [*SHAPE, "mesh={data: 4}", "model.layers=48", "data.batch_size=64", *overrides]
+            ),
             parse_tpus("v5p:4"),
         )
 
@@ -112,7 +119,7 @@ def test_offloading_and_zero_move_memory_off_the_chip():
     assert plain["peak_gib"] - zero["peak_gib"] > 0.6 * optimizer
     assert state["host_gib"] == pytest.approx(optimizer, rel=0.02)
     assert plain["peak_gib"] - state["peak_gib"] > 0.5 * optimizer
-    assert activations["host_gib"] >= 48 * (ROWS // 4) * LENGTH * WIDTH * 2 / 2**30
+    assert activations["host_gib"] >= 48 * 16 * LENGTH * WIDTH * 2 / 2**30
     assert activations["peak_gib"] < plain["peak_gib"]
 
 
@@ -124,7 +131,7 @@ def test_quantised_products_reach_the_chip(on, precision):
 
 
 def test_compile_says_what_does_not_fit_and_what_to_change():
-    keys = ["model={layers: 64, d_model: 1024, heads: 8}", "data={seq_len: 128, batch_size: 512}"]
+    keys = ["model={layers: 2000, d_model: 128, heads: 1}", "data={seq_len: 128, batch_size: 32}"]
     report = json.loads(meshrun("compile", *keys, "--on", "v5e:1", "--json").stdout)
     assert not report["fits"]
     assert report["peak_gib"] > report["capacity_gib"] == pytest.approx(15.75, abs=0.01)

@@ -1,0 +1,96 @@
+"""`status`, `logs` and `stop`, which work alike for every launcher."""
+
+import argparse
+import datetime
+import json
+import sys
+import time
+from typing import TextIO
+
+from ..configs import InputError, RunError
+from ..journal import RunFolder
+from ..launch.launcher import Progress
+from ..launch.record import Launch, load_launch
+from ..launch.status import run_status
+from .arguments import Commands, add_command, at_least
+
+_PATIENCE_SECONDS = 30
+_LONGEST_PAUSE = 30
+
+
+def add_to(commands: Commands) -> None:
+    parsers = [add_command(commands, f.__name__, f) for f in (status, logs, stop)]
+    for parser in parsers:
+        parser.add_argument("folder", metavar="RUN", help="the run folder")
+    parsers[0].add_argument("--json", action="store_true", help="print JSON")
+    parsers[1].add_argument(
+        "--process", type=at_least(0), default=0, metavar="N", help="whose output; 0 by default"
+    )
+    parsers[1].add_argument("--follow", "-f", action="store_true", help="go on until the job ends")
+
+
+def status(args: argparse.Namespace) -> None:
+    """Print a run's state, step, loss, speed and time left."""
+    report = run_status(RunFolder(args.folder))
+    if args.json:
+        print(json.dumps(report))
+        return
+    parts = [report["state"] + (f" ({report['detail']})" if report["detail"] else "")]
+    if report["steps"]:
+        parts.append(f"step {report['step']}/{report['steps']}")
+    if report["loss"] is not None:
+        parts += [f"loss {report['loss']:.4f}", f"{report['tokens_per_s']:,.0f} tokens/s"]
+    if report["seconds_left"]:
+        parts.append(f"{datetime.timedelta(seconds=round(report['seconds_left']))} left")
+    print("  ".join(parts))
+    if report["fault"]:
+        print(f"The first error was on {report['fault']['host']}:\n{report['fault']['error'].rstrip()}")
+
+
+def logs(args: argparse.Namespace) -> None:
+    """Print what a launched job has printed."""
+    launch = _launch_of(args)
+    if args.process >= launch.launcher.processes:
+        raise InputError(
+            f"--process {args.process}: the job has processes 0 to {launch.launcher.processes - 1}."
+        )
+    if args.follow:
+        follow(launch, args.process, sys.stdout)
+    else:
+        print(launch.launcher.logs(launch.handle, args.process), end="")
+
+
+def stop(args: argparse.Namespace) -> None:
+    """Have a launched job save and end, and free what it holds."""
+    launch = _launch_of(args)
+    launch.launcher.stop(launch.handle)
+    print("Asked the job to save and stop. `meshrun status` says when it has.", file=sys.stderr)
+
+
+def follow(launch: Launch, process: int, out: TextIO) -> Progress:
+    """Prints a process's output until the job ends."""
+    shown, began = "", time.monotonic()
+    while True:
+        progress = launch.progress(_PATIENCE_SECONDS)
+        if progress.state != "queued":
+            try:
+                text = launch.launcher.logs(launch.handle, process)
+            except (InputError, RunError):
+                text = ""  # A host that is being replaced has no log, which is no reason to stop waiting.
+            print(text.removeprefix(shown), end="", file=out, flush=True)
+            shown = text or shown
+        if progress.state == "ended":
+            return progress
+        # A scheduler is shared, so the longer the job, the less often it is asked.
+        time.sleep(min(0.5 + (time.monotonic() - began) / 30, _LONGEST_PAUSE))
+
+
+def _launch_of(args: argparse.Namespace) -> Launch:
+    folder = RunFolder(args.folder)
+    if launch := load_launch(folder):
+        return launch
+    if folder.holds_run():
+        raise InputError(
+            f"{folder.path} was not started by `meshrun launch`. Use its terminal: Ctrl-C saves."
+        )
+    raise InputError(f"{folder.path} holds no run. Name the folder that run.dir named.")

@@ -1,0 +1,50 @@
+"""Each failing process leaves its error in the run folder, so that one of them can be shown as the cause."""
+
+import contextlib
+import json
+import os
+import re
+import socket
+import time
+from typing import NamedTuple
+
+from ..configs.storage import children, make_folder, write_atomically
+from .folder import RunFolder
+
+# What the other processes say when one is gone.
+_ECHO = re.compile(
+    r"gloo|nccl|megascale|heartbeat|barrier|coordination service|DEADLINE_EXCEEDED", re.IGNORECASE
+)
+_ONE_FAILURE_SECONDS = 120
+_LONGEST = 8000
+
+
+class Fault(NamedTuple):
+    time: float
+    host: str
+    error: str
+
+
+def record_fault(folder: RunFolder, error: str) -> None:
+    """Echoes are not recorded: there may be thousands, and none of them is news."""
+    if _ECHO.search(error.strip().splitlines()[-1]):
+        return
+    for name in os.environ.get("MESHRUN_SECRETS", "").split():
+        error = error.replace(os.environ.get(name) or name, f"${name}")
+    fault = Fault(time.time(), socket.gethostname(), error[-_LONGEST:])
+    with contextlib.suppress(Exception):  # The storage may be the very thing that failed.
+        make_folder(folder.faults_path)
+        name = f"{fault.time:.6f}-{fault.host}-{os.getpid()}.json"
+        write_atomically(folder.faults_path / name, [json.dumps(fault._asdict()).encode()])
+
+
+def first_fault(folder: RunFolder, since: float) -> Fault | None:
+    """The earliest error of the latest failure."""
+    files = {
+        float(path.name.partition("-")[0]): path
+        for path in children(folder.faults_path)
+        if path.suffix == ".json"
+    }
+    start = max(since, max(files, default=0) - _ONE_FAILURE_SECONDS)
+    first = min((when for when in files if when >= start), default=None)
+    return None if first is None else Fault(**json.loads(files[first].read_bytes()))

@@ -1,0 +1,63 @@
+"""What every launcher offers. The scheduler that the user already has does the scheduling."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from ..configs.section import Section
+from .job import Job
+
+# What a launcher needs to find its job again. It is stored in the run folder as JSON, so it holds no secret.
+type Handle = dict[str, Any]
+
+
+class Progress(NamedTuple):
+    state: Literal["queued", "running", "ended", "unknown"]
+    status: int | None = None
+    """The job's exit status, once it has ended."""
+    detail: str = ""
+    """Why it waits, or which host ended it and how."""
+
+
+class Launcher[S: Section](ABC):
+    """Each field of `Settings` is both a key in the site file and a flag; the docstrings are their help."""
+
+    Settings: ClassVar[type[Section]]
+    extras: ClassVar[tuple[str, ...]] = ()
+    """Of meshrun, which the hosts always need."""
+    sees_local_files: ClassVar[bool] = True
+    """Whether a local path means the same on the hosts, so that data and run folder can be checked here."""
+
+    def __init__(self, settings: S) -> None:
+        self.settings = settings
+
+    @property
+    @abstractmethod
+    def processes(self) -> int: ...
+
+    @property
+    def devices(self) -> int | None:
+        """Of all processes together, where the settings tell."""
+        return None
+
+    def check(self, job: Job) -> list[str]:
+        """Raises InputError for what the scheduler would refuse, and returns warnings. Creates nothing."""
+        return []
+
+    @abstractmethod
+    def render(self, job: Job) -> str:
+        """Just what `submit` would submit, fit to be edited and submitted by hand."""
+
+    @abstractmethod
+    def submit(self, job: Job) -> Handle: ...
+
+    @abstractmethod
+    def progress(self, handle: Handle, seconds: float) -> Progress:
+        """`unknown` if the scheduler doesn't answer within that time."""
+
+    @abstractmethod
+    def logs(self, handle: Handle, process: int) -> str:
+        """What that process has printed so far."""
+
+    @abstractmethod
+    def stop(self, handle: Handle) -> None:
+        """Has the job save and end, without a restart, and frees what it holds. May return before it has."""

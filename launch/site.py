@@ -1,0 +1,89 @@
+"""Site settings: what is true of a cluster whatever runs on it, in a file that serves every launch."""
+
+import os
+import re
+from typing import Any
+
+from pydantic import Field, ValidationError, field_validator
+
+from ..configs.errors import InputError
+from ..configs.messages import suggest
+from ..configs.paths import as_path
+from ..configs.section import Section, Text
+from ..configs.yaml_text import MAX_BYTES, parse_yaml
+
+DEFAULT_SITE = "~/.config/meshrun/site.yaml"
+_SECRET = re.compile(r"TOKEN$|SECRET|PASSWORD|_KEY$")
+
+
+class Site(Section):
+    """Keys for every launcher. Each launcher's own are in a section of its name."""
+
+    env: dict[str, str] = Field(default_factory=dict)
+    """Environment variables of every process. They show in scripts and manifests."""
+    secrets: tuple[Text, ...] = ("HF_TOKEN", "WANDB_API_KEY")
+    """Names of variables to pass on from your shell without writing them anywhere."""
+    setup: tuple[Text, ...] = ()
+    """Bash commands that each host runs first, such as `module load cuda`."""
+    python: Text | None = None
+    """An interpreter on the hosts that has meshrun's dependencies, to use as it is."""
+    extras: tuple[Text, ...] = ()
+    """Extras of meshrun for a host that has to install: `cuda`, `rocm`, `tpu`, `quantise`."""
+    include: tuple[Text, ...] = ()
+    """Files and folders to ship besides the Python modules of the working directory."""
+    ssh: dict[str, Any] = Field(default_factory=dict)
+    slurm: dict[str, Any] = Field(default_factory=dict)
+    k8s: dict[str, Any] = Field(default_factory=dict)
+    tpu: dict[str, Any] = Field(default_factory=dict)
+
+    @field_validator("env", "secrets")
+    @classmethod
+    def _variable_names(cls, names: Any) -> Any:
+        for name in names:
+            if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+                raise ValueError(f"{name!r} cannot be the name of an environment variable")
+            if isinstance(names, dict) and looks_secret(name):
+                raise ValueError(
+                    f"{name} would show in scripts. List it under `secrets`, and set it in your shell"
+                )
+        return names
+
+
+def looks_secret(name: str) -> bool:
+    return bool(_SECRET.search(name))
+
+
+def load_site(name: str | None) -> Site:
+    """The named file, or that in `MESHRUN_SITE`, or the default one if it exists."""
+    name = name or os.environ.get("MESHRUN_SITE")
+    path = as_path(name or DEFAULT_SITE)
+    if not name and not path.exists():
+        return Site()
+    try:
+        with path.open("rb") as file:
+            tree = parse_yaml(file.read(MAX_BYTES + 1), str(path))
+    except OSError as error:
+        raise InputError(f"Cannot read the site file {path}: {error.strerror}. Check --site.") from None
+    return validated(Site, tree or {}, str(path))
+
+
+def validated[S: Section](schema: type[S], values: Any, origin: str) -> S:
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(map(str, problem["loc"]))
+        match problem["type"]:
+            case "extra_forbidden":
+                hint = (
+                    suggest(key, schema.model_fields)
+                    or f" The settings are {', '.join(schema.model_fields)}."
+                )
+                raise InputError(f"{origin}: {key} is not a setting.{hint}") from None
+            case "missing":
+                flag = key.replace("_", "-")
+                raise InputError(
+                    f"{origin} needs --{flag}, or `{key}` in its section of the site file."
+                ) from None
+        reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        raise InputError(f"{origin}: {key + ': ' if key else ''}{reason}.") from None

@@ -1,0 +1,151 @@
+"""The code of a launch, frozen once, so that every host and every restart runs the same.
+
+start.sh           `bash start.sh ARGUMENTS...` runs `meshrun ARGUMENTS...` from the snapshot
+setup.sh           the site's commands
+requirements.txt   the versions that an interpreter must have
+config.yaml        the config before overrides; an argument names it as `@snapshot`
+code/              meshrun, and the user's own modules
+"""
+
+import functools
+import gzip
+import hashlib
+import importlib.metadata
+import io
+import os
+import shlex
+import sys
+import tarfile
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from ..configs.errors import InputError
+from .site import Site
+
+SNAPSHOT_CONFIG = "@snapshot"
+MAX_BYTES = 64 * 2**20
+PACKAGES = ("cli", "configs", "corpus", "journal", "launch", "models", "planner", "sharding", "trainer")
+# Without its plug-in JAX would match, and then train on the host's CPU.
+_PLUGINS = {"tpu": "libtpu", "cuda": "jax-cuda12-plugin", "rocm": "jax-rocm7-plugin"}
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    files: Mapping[str, bytes] = field(repr=False)
+
+    @functools.cached_property
+    def archive(self) -> bytes:
+        """A .tar.gz that depends on the content alone."""
+        buffer = io.BytesIO()
+        with tarfile.open(fileobj=buffer, mode="w") as tar:
+            for name, content in sorted(self.files.items()):
+                member = tarfile.TarInfo(name)
+                member.size = len(content)
+                tar.addfile(member, io.BytesIO(content))
+        return gzip.compress(buffer.getvalue(), mtime=0)
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(self.archive).hexdigest()[:12]
+
+    def unpack(self, parent: str | os.PathLike[str]) -> Path:
+        """Into `parent/DIGEST`, whole or not at all."""
+        folder = Path(parent, self.digest)
+        if not folder.exists():
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            with (
+                tempfile.TemporaryDirectory(dir=parent) as draft,
+                tarfile.open(fileobj=io.BytesIO(self.archive)) as tar,
+            ):
+                tar.extractall(f"{draft}/all", filter="data")
+                try:
+                    os.rename(f"{draft}/all", folder)
+                except OSError:
+                    if not folder.exists():  # Or a simultaneous launch has just put the same there.
+                        raise
+        return folder
+
+
+def take_snapshot(config_yaml: str, site: Site, extras: Sequence[str] = ()) -> Snapshot:
+    ours = {package: Path(find_spec(f"meshrun.{package}").origin).parent for package in PACKAGES}  # type: ignore
+    sources = {f"meshrun/{package}": folder for package, folder in ours.items()} | _users_code(
+        site, ours["cli"].parent
+    )
+    files, size = {"code/meshrun/__init__.py": b""}, 0  # A namespace would merge with the host's own meshrun.
+    for name, root in sources.items():
+        for path in _files_under(root):
+            if (size := size + path.stat().st_size) > MAX_BYTES:
+                raise InputError(
+                    f"The code to ship passes {MAX_BYTES // 2**20} MiB at {path}. "
+                    "Keep data out of packages and of the site's `include`."
+                )
+            files[Path("code", name, path.relative_to(root)).as_posix()] = path.read_bytes()
+
+    requirements = "".join(f"{line}\n" for line in _requirements([*site.extras, *extras])).encode()
+    settings = {
+        "meshrun_site_python": site.python or "",
+        "meshrun_launching_python": sys.executable,
+        "meshrun_python_version": "{}.{}".format(*sys.version_info),
+        "meshrun_environment": hashlib.sha256(requirements).hexdigest()[:12],
+    }
+    setup = [*(f"{name}={shlex.quote(value)}" for name, value in settings.items()), *site.setup]
+    files |= {name: files[f"code/meshrun/launch/{name}"] for name in ("start.sh", "matches.py")}
+    files |= {
+        "setup.sh": "\n".join([*setup, ""]).encode(),
+        "requirements.txt": requirements,
+        "config.yaml": config_yaml.encode(),
+    }
+    files |= {f"code/meshrun-{importlib.metadata.version('meshrun')}.dist-info/METADATA": _metadata()}
+    return Snapshot(files)
+
+
+def _metadata() -> bytes:
+    """So that a run records meshrun's version on hosts where it isn't installed."""
+    return (
+        f"Metadata-Version: 2.1\nName: meshrun\nVersion: {importlib.metadata.version('meshrun')}\n".encode()
+    )
+
+
+def _users_code(site: Site, meshrun_root: Path) -> dict[str, Path]:
+    """What `import` finds in the working directory, and what the site includes."""
+    found = [
+        path
+        for path in sorted(Path.cwd().iterdir())
+        if path.suffix == ".py" or os.path.isfile(path / "__init__.py")
+        if path.name != "meshrun" and not (path.parent == meshrun_root and path.name in PACKAGES)
+    ]
+    included = [Path(name).expanduser().absolute() for name in site.include]
+    if missing := [path for path in included if not path.exists()]:
+        raise InputError(f"The site's `include` names {missing[0]}, which does not exist.")
+    return {path.name: path for path in found + included}
+
+
+def _files_under(root: Path) -> Iterator[Path]:
+    if root.is_file():
+        yield root
+    for folder, folders, names in root.walk():
+        # Hidden files hold caches, repositories and credentials.
+        folders[:] = [name for name in folders if name != "__pycache__" and not name.startswith(".")]
+        yield from (folder / name for name in names if not name.startswith(".") and (folder / name).is_file())
+
+
+def _requirements(extras: Sequence[str]) -> Iterator[str]:
+    """meshrun's dependencies at the versions that are here."""
+    declared = importlib.metadata.metadata("meshrun").get_all("Provides-Extra", [])
+    if unknown := set(extras) - set(declared):
+        raise InputError(
+            f"meshrun has no extra `{unknown.pop()}`. The site's `extras` may list {', '.join(declared)}."
+        )
+    for requirement in map(Requirement, importlib.metadata.requires("meshrun") or []):
+        if not requirement.marker or any(requirement.marker.evaluate({"extra": extra}) for extra in extras):
+            name = requirement.name + (
+                f"[{','.join(sorted(requirement.extras))}]" if requirement.extras else ""
+            )
+            here = next(iter(importlib.metadata.distributions(name=requirement.name)), None)
+            yield f"{name}=={here.version}" if here else name
+    yield from (_PLUGINS[extra] for extra in dict.fromkeys(extras) if extra in _PLUGINS)

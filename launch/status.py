@@ -1,0 +1,56 @@
+"""Where a run stands, from its folder and one quick question to its scheduler."""
+
+from typing import Any
+
+import yaml
+
+from ..configs.errors import Exit, InputError
+from ..journal import RunFolder
+from ..journal.faults import first_fault
+from ..journal.lines import last_rows
+from .record import Launch, load_launch
+
+_SCHEDULER_SECONDS = 0.5
+_BY_STATUS: dict[Any, str] = {Exit.FINISHED: "finished", Exit.START_AGAIN: "stopped"}
+_BY_EVENT: dict[Any, str] = {"end": "finished", "stop": "stopped", "fault": "failed", None: "unknown"}
+
+
+def run_status(folder: RunFolder) -> dict[str, Any]:
+    launch = load_launch(folder)
+    if not launch and not folder.holds_run():
+        raise InputError(f"{folder.path} holds no run. Name the folder that run.dir named.")
+    events, metrics = last_rows(folder.events_path), last_rows(folder.metrics_path)
+    state, detail = _state(launch, events)
+    started = max(
+        [launch.time if launch else 0, *(each["time"] for each in events if each["event"] == "start")]
+    )
+    fault = first_fault(folder, since=started) if state in ("failed", "unknown") else None
+
+    last = metrics[-1] if metrics else {}
+    step = max(last.get("step", 0), events[-1].get("step", 0) if events else 0)
+    steps = yaml.safe_load(folder.config_path.read_bytes())["run"]["steps"] if folder.holds_run() else None
+    return {
+        "state": state,
+        "detail": detail,
+        "launcher": launch and launch.kind,
+        "step": step,
+        "steps": steps,
+        "loss": last.get("loss"),
+        "tokens_per_s": last.get("tokens_per_s"),
+        "mfu": last.get("mfu"),
+        "seconds_left": max(steps - step, 0) * last["step_seconds"] if steps and last else None,
+        "fault": fault and fault._asdict(),
+    }
+
+
+def _state(launch: Launch | None, events: list[dict[str, Any]]) -> tuple[str, str]:
+    by_events = _BY_EVENT.get(events[-1]["event"] if events else None, "running")
+    if not launch:
+        return by_events, ""
+    progress = launch.progress(_SCHEDULER_SECONDS)
+    if progress.state == "unknown":
+        current = bool(events) and events[-1]["time"] > launch.time
+        return by_events if current else "unknown", progress.detail or "the scheduler did not answer in time"
+    return _BY_STATUS.get(
+        progress.status, "failed"
+    ) if progress.state == "ended" else progress.state, progress.detail
