@@ -1,0 +1,297 @@
+"""The TPU launcher against a stand-in gcloud, with real agents and a shell script for a worker."""
+
+import os
+import random
+import shlex
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from meshrun.configs.errors import InputError
+from meshrun.launch.gcloud import Pod, TpuSettings
+from meshrun.launch.job import Job, RestartPolicy
+from meshrun.launch.site import validated
+from meshrun.launch.snapshot import Snapshot
+from meshrun.launch.tpu import Tpu
+from meshrun.launch.tpu_supervisor import load_state
+from tests.launch.tpu_cloud import stand_in_cloud
+from tests.support import wait_for
+
+START = b"""\
+here=$(dirname "$0")
+[[ $1 == --help ]] && exec bash "$here/install.sh"
+cp "$here/worker.sh" ~/worker && chmod +x ~/worker
+exec "$MESHRUN_PYTHON" -P "$here/agent.py" "$@"
+"""
+AGENT = b"""\
+import argparse, os, sys
+from meshrun.cli import agent
+sys.executable = os.path.expanduser("~/worker")
+parser = argparse.ArgumentParser()
+agent.add_to(parser.add_subparsers())
+sys.exit(agent.run(parser.parse_args()))
+"""
+# It notes each start, and then waits for the test to name its exit status.
+WORKER = b"""\
+#!/bin/bash
+shift 3
+trap 'touch "$OUT/saved"; exit 75' TERM
+printf '%s\\0' "$@" "$TEXT" "$HF_TOKEN" >"$OUT/given-$MESHRUN_PROCESS"
+echo "hello from $MESHRUN_PROCESS"
+echo "$MESHRUN_PROCESS/$MESHRUN_PROCESSES ${HOME##*/} $PPID" >>"$OUT/starts"
+until [[ -s $OUT/status ]]; do sleep 0.05; done
+exit "$(<"$OUT/status")"
+"""
+SECRET = "hf_'very' $(secret)\n%s"
+
+
+class Run:
+    def __init__(self, folder, install=b"", arguments=("train",), text="", max_restarts=0, **settings):
+        settings = {"name": "pod", "zone": "us-east5-a", "on": "v5e:4", "poll_seconds": 0.1, **settings}
+        self.out, self.tpu = folder, Tpu(TpuSettings(**settings))
+        self.job = Job(
+            arguments,
+            Snapshot({"start.sh": START, "agent.py": AGENT, "worker.sh": WORKER, "install.sh": install}),
+            str(folder / f"run{text[:20].replace('/', '')}"),
+            "run-1",
+            self.tpu.processes,
+            {"OUT": str(folder), "TEXT": text},
+            {"HF_TOKEN": SECRET},
+            RestartPolicy(max_restarts),
+        )
+
+    def submit(self):
+        self.handle = self.tpu.submit(self.job)
+        return self
+
+    def progress(self):
+        return self.tpu.progress(self.handle, 1)
+
+    def starts(self, at_least=0):
+        path = self.out / "starts"
+        wait_for(lambda: path.exists() and path.read_text().count("\n") >= at_least)
+        return [line.split() for line in path.read_text().splitlines()]
+
+    def end(self, status=None):
+        if status is not None:
+            (self.out / "status").write_text(str(status))
+        wait_for(lambda: self.progress().state == "ended")
+        return self.progress()
+
+    def kill_supervisor(self):
+        psutil.Process(load_state(self.job.run_dir).pid).kill()
+        wait_for(lambda: self.progress().state == "unknown")
+
+    def script(self):
+        path = self.out / "launch.sh"
+        path.write_text(self.tpu.render(self.job))
+        return subprocess.run(
+            ["bash", path], env=os.environ | self.job.secrets, capture_output=True, text=True
+        )
+
+
+@pytest.fixture(autouse=True)
+def cloud(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "a user's $(cache)"))
+    with stand_in_cloud(tmp_path / "cloud", monkeypatch) as cloud:
+        yield cloud
+
+
+@pytest.mark.parametrize(
+    ("on", "slices", "accelerator", "hosts", "devices"),
+    [
+        ("v5e:8", None, "v5litepod-8", 1, 8),
+        ("v5e:16", None, "v5litepod-16", 4, 16),
+        ("v6e:512", None, "v6e-256", 128, 512),
+        ("v5p:64", None, "v5p-128", 16, 64),
+        ("v4:8", 2, "v4-8", 2, 8),
+        ("7x:64", None, "tpu7x-128", 16, 128),
+    ],
+)
+def test_chips_become_googles_names_and_hosts(on, slices, accelerator, hosts, devices):
+    tpu = Tpu(TpuSettings(name="pod", zone="us-east5-a", on=on, slices=slices))
+    assert (Pod(tpu.settings, "").accelerator_type, tpu.processes, tpu.devices) == (
+        accelerator,
+        hosts,
+        devices,
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"name": "My_Pod"}, "would refuse 'My_Pod'"),
+        ({"name": "pod\n"}, "would refuse"),
+        ({"zone": "us-east5"}, "such as us-east5-a"),
+        ({"project": "My Project"}, "project's ID"),
+        ({"on": "v5e:12"}, "no v5e slice has 12 chips"),
+        ({"on": "h100:8"}, "needs a TPU"),
+        ({"spot": True, "reserved": True}, "Choose one"),
+        ({"create_flag": ["--labels=a=b"]}, "what to delete"),
+    ],
+)
+def test_what_google_would_refuse_is_refused_first(settings, message):
+    settings = {"name": "pod", "zone": "us-east5-a", "on": "v5e:4", **settings}
+    with pytest.raises(InputError, match=message):
+        _ = Tpu(validated(TpuSettings, settings, "launch tpu")).processes
+
+
+def test_a_local_run_folder_and_variables_that_hide_the_tpus_draw_warnings(tmp_path):
+    tpu, snapshot = Run(tmp_path).tpu, Snapshot({})
+    assert tpu.check(Job([], snapshot, "gs://bucket/run", environment={"JAX_PLATFORMS": "tpu,cpu"})) == []
+    warnings = tpu.check(
+        Job([], snapshot, "/run", environment={"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1"})
+    )
+    assert [warning.split()[0] for warning in warnings] == ["run.dir", "JAX_PLATFORMS", "TPU_SKIP_MDS_QUERY"]
+
+
+def test_a_slice_is_created_recreated_after_a_preemption_and_deleted_at_the_end(tmp_path, cloud):
+    (cloud.folder / "full").touch()
+    run = Run(tmp_path, spot=True).submit()
+    wait_for(lambda: run.progress() == ("queued", None, "pod is WAITING_FOR_RESOURCES"))
+    (cloud.folder / "full").unlink()
+    run.starts(1)
+    assert run.tpu.logs(run.handle, 0) == "hello from 0\n"
+
+    (cloud.folder / "refuse-describe").write_text("Reauthentication failed")
+    wait_for(lambda: "Reauthentication failed" in run.progress().detail)
+    (cloud.folder / "refuse-describe").unlink()
+
+    cloud.gcloud("pre-empt", "pod")
+    run.starts(2)
+    assert run.end(0) == ("ended", 0, "")
+    assert cloud.resources() == []
+    assert [{"--spot", "--project=default-project"} <= set(call) for call in cloud.calls("create")] == [
+        True
+    ] * 2
+    assert run.tpu.logs(run.handle, 0) == "hello from 0\n"
+    wait_for(lambda: not cloud.processes())
+
+
+def test_a_slice_whose_host_shuts_down_is_replaced_but_one_that_the_user_deletes_is_not(tmp_path, cloud):
+    run = Run(tmp_path, poll_seconds=0.2).submit()
+    psutil.Process(int(run.starts(1)[0][2])).terminate()
+    run.starts(2)
+    cloud.gcloud("compute", "tpus", "queued-resources", "delete", "pod", "--force")
+    assert run.end() == ("ended", 1, "Someone deleted pod.")
+    assert (len(cloud.calls("create")), cloud.resources()) == (2, [])
+
+
+def test_an_existing_slice_is_used_and_kept(tmp_path, cloud):
+    cloud.create("pod", "--node-id=their-node", "--accelerator-type=v5litepod-4")
+    with pytest.raises(InputError, match="exists as 1 x v5litepod-4"):
+        Run(tmp_path, on="v5e:16").submit()
+    run = Run(tmp_path).submit()
+    assert run.starts(1)[0][:2] == ["0/1", "their-node-0"]
+    run.tpu.stop(run.handle)
+    assert run.end().status == 75
+    wait_for(lambda: not cloud.processes())
+    assert (cloud.resources(), cloud.calls("delete")) == (["pod"], [])
+
+
+def test_another_runs_slice_is_left_alone(tmp_path, cloud):
+    cloud.create("pod", "--node-id=pod", "--accelerator-type=v5litepod-4", "--labels=meshrun=run-2")
+    with pytest.raises(InputError, match="belongs to the job run-2"):
+        Run(tmp_path).submit()
+
+
+def test_a_failed_run_deletes_its_slice(tmp_path, cloud):
+    ending = Run(tmp_path).submit().end(3)
+    assert (ending.status, cloud.resources(), len(cloud.calls("create"))) == (1, [], 1)
+    assert "exited with status 3" in ending.detail
+
+
+def test_a_failed_installation_is_reported_without_secrets_and_deletes_the_slice(tmp_path, cloud):
+    ending = Run(tmp_path, install=b'echo "no index at $HF_TOKEN" >&2; exit 2').submit().end()
+    assert (ending.status, cloud.resources()) == (1, [])
+    assert ending.detail.endswith("no index at $HF_TOKEN")
+
+
+def test_a_refused_request_is_reported(tmp_path, cloud):
+    (cloud.folder / "refuse-create").write_text("Quota exhausted")
+    ending = Run(tmp_path).submit().end()
+    assert ending.status == 1
+    assert ending.detail.endswith("Quota exhausted")
+
+
+def test_stop_withdraws_a_request_that_still_waits(tmp_path, cloud):
+    (cloud.folder / "full").touch()
+    run = Run(tmp_path).submit()
+    wait_for(cloud.resources)
+    run.tpu.stop(run.handle)
+    wait_for(lambda: not cloud.processes())
+    assert (run.progress().status, cloud.resources()) == (75, [])
+
+
+def test_without_a_supervisor_stop_saves_and_deletes(tmp_path, cloud):
+    run = Run(tmp_path, poll_seconds=0.3).submit()
+    run.starts(1)
+    run.kill_supervisor()
+    assert f"`meshrun stop {run.job.run_dir}` deletes pod" in run.progress().detail
+    run.tpu.stop(run.handle)
+    assert (run.progress().status, cloud.resources(), (tmp_path / "saved").exists()) == (75, [], True)
+
+
+def test_launching_again_adopts_and_without_a_supervisor_host_0_deletes(tmp_path, cloud):
+    run = Run(tmp_path).submit()
+    run.starts(1)
+    run.kill_supervisor()
+    with pytest.raises(InputError, match="other code"):
+        Run(tmp_path, arguments=["train", "run.steps=9"]).submit()
+
+    seen = len(cloud.calls("describe"))
+    run.submit()
+    wait_for(lambda: len(cloud.calls("describe")) > seen + 2)
+    assert (run.progress().state, len(run.starts()), len(cloud.calls("create"))) == ("running", 1, 1)
+    cloud.gcloud("pre-empt", "pod")
+    run.starts(2)
+
+    run.kill_supervisor()
+    assert run.end(0).status == 0
+    wait_for(lambda: not cloud.resources())
+
+
+@pytest.mark.parametrize(("way", "seed"), [("submit", 0), ("script", 1)])
+def test_any_text_arrives_unchanged_on_every_slice_and_secrets_are_written_nowhere(
+    tmp_path, cloud, way, seed
+):
+    pieces = [*" '\"\n\t\\%é*;&|#!`{}=", "  ", "$(touch x)", "$HOME", "%s", "\nEOF\n", "--zone"]
+    rng = random.Random(seed)
+    text, *texts = ("".join(rng.choices(pieces, k=rng.randint(8, 30))) for _ in range(40))
+    run = Run(tmp_path, arguments=["train", *texts, ""], text=text, on="v5p:8", slices=2)
+    if way == "script":
+        script = run.tpu.render(run.job)
+        assert shlex.join(Pod(run.tpu.settings, "run-1").create()) in script
+        assert not Path(run.job.run_dir).exists()
+        assert not (cloud.folder / "calls").exists()
+        assert run.script().returncode == 0
+    else:
+        run.submit()
+    assert sorted(start[:2] for start in run.starts(2)) == [["0/2", "pod-0-0"], ["1/2", "pod-1-0"]]
+    assert not any("(secret)" in word for process in cloud.processes() for word in _command_line(process))
+    (tmp_path / "status").write_text("0")
+    wait_for(lambda: not cloud.resources() and not cloud.processes())
+
+    for process in (0, 1):
+        given = tmp_path / f"given-{process}"
+        assert given.read_bytes().decode().split("\0")[:-1] == [*run.job.arguments, text, SECRET]
+        given.unlink()
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"(secret)" in path.read_bytes()]
+
+
+def _command_line(process):
+    try:
+        return process.cmdline()
+    except psutil.Error:
+        return []
+
+
+@pytest.mark.parametrize("existing", [[], ["pod"]])
+def test_a_script_that_fails_deletes_only_what_it_created(tmp_path, cloud, existing):
+    for name in existing:
+        cloud.create(name, "--node-id=pod", "--accelerator-type=v5litepod-4")
+    done = Run(tmp_path, install=b"echo no index >&2; exit 2").script()
+    assert (done.returncode, done.stderr, cloud.resources()) == (2, "no index\n", existing)
+    assert len(cloud.calls("create")) == 1
