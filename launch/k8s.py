@@ -17,7 +17,7 @@ from .k8s_settings import KubernetesSettings, pods_of
 from .launcher import Handle, Launcher, Progress
 
 _PATIENCE_SECONDS = 120
-_CONFIG_MAP_BYTES = 2**20
+_SNAPSHOT_BYTES = 2**20
 
 # A pod's name adds the slice, the index and a suffix to the job's, and must fit in 63 characters.
 _JOB_NAME = (
@@ -53,9 +53,9 @@ class Kubernetes(Launcher[KubernetesSettings]):
         for flag, text, (pattern, rule) in self._names(job):
             if text is not None and not re.fullmatch(pattern, text, re.ASCII):
                 raise InputError(f"--{flag}: Kubernetes would refuse {text!r}. Use {rule}.")
-        if (size := len(job.snapshot.archive)) > _CONFIG_MAP_BYTES:
+        if (size := len(job.snapshot.archive)) > _SNAPSHOT_BYTES:
             raise InputError(
-                f"The code to ship is {size / 2**20:.1f} MiB compressed, and a ConfigMap holds 1 MiB. "
+                f"The code to ship is {size / 2**20:.1f} MiB compressed, and a manifest holds 1 MiB. "
                 "Launch from a folder with less in it, and put the rest in the image or on a volume."
             )
         warnings = []
@@ -69,7 +69,7 @@ class Kubernetes(Launcher[KubernetesSettings]):
         return warnings
 
     def render(self, job: Job) -> str:
-        return "# Submit with `kubectl create -f FILE`.\n" + to_yaml(Manifest(job, self.settings).objects())
+        return to_yaml(Manifest(job, self.settings).objects())
 
     def submit(self, job: Job) -> Handle:
         manifest = Manifest(job, self.settings)

@@ -1,6 +1,8 @@
 """The objects of a Kubernetes job."""
 
 import base64
+import functools
+import itertools
 import re
 from typing import Any
 
@@ -16,6 +18,8 @@ LABEL = "meshrun/job"
 SLICE_LABEL = "jobset.sigs.k8s.io/job-index"
 _PORT = 8476
 _NEURON_PORT = 8477
+# `kubectl apply` copies an object, in base64, into an annotation of at most 256 KiB.
+_PART_BYTES = 190_000
 
 
 class Manifest:
@@ -25,10 +29,8 @@ class Manifest:
 
     def objects(self) -> list[Object]:
         """The snapshot comes last, where it is out of a reader's way."""
-        archive = {"snapshot.tar.gz": base64.b64encode(self.job.snapshot.archive).decode()}
-        snapshot = self._object("v1", "ConfigMap", immutable=True, binaryData=archive)
         if self.pods.kind == "jobset":
-            return [self._jobset(), snapshot]
+            return [self._jobset(), *self._snapshot]
         # One failure takes every pod down, and each counts.
         spec = self._job_spec(backoff_limit=self.job.restart.max_restarts * self.job.processes)
         # The pods must find the coordinator by name before any of them is ready.
@@ -36,15 +38,25 @@ class Manifest:
         return [
             self._workload("batch/v1", "Job", spec),
             self._object("v1", "Service", spec=service),
-            snapshot,
+            *self._snapshot,
         ]
+
+    @functools.cached_property
+    def _snapshot(self) -> list[Object]:
+        parts = []
+        for n, part in enumerate(itertools.batched(self.job.snapshot.archive, _PART_BYTES)):
+            data = {f"snapshot.{n:02}": base64.b64encode(bytes(part)).decode()}
+            parts.append(self._object("v1", "ConfigMap", f".{n}", binaryData=data))
+        return parts
 
     def secret(self) -> Object:
         data = {name: base64.b64encode(value.encode()).decode() for name, value in self.job.secrets.items()}
         return self._object("v1", "Secret", data=data)
 
-    def _object(self, version: str, kind: str, **body: Any) -> Object:
-        metadata = _present(name=self.name, namespace=self.settings.namespace, labels={LABEL: self.name})
+    def _object(self, version: str, kind: str, suffix: str = "", **body: Any) -> Object:
+        metadata = _present(
+            name=self.name + suffix, namespace=self.settings.namespace, labels={LABEL: self.name}
+        )
         return {"apiVersion": version, "kind": kind, "metadata": metadata, **body}
 
     def _workload(self, version: str, kind: str, spec: Object) -> Object:
@@ -87,8 +99,9 @@ class Manifest:
 
     def _pod(self) -> Object:
         s = self.settings
+        parts = [{"configMap": {"name": part["metadata"]["name"]}} for part in self._snapshot]
         volumes = [
-            ("snapshot", "/meshrun", {"configMap": {"name": self.name}}),
+            ("snapshot", "/meshrun", {"projected": {"sources": parts}}),
             # NCCL needs far more than a container's 64 MiB.
             ("shm", "/dev/shm", {"emptyDir": {"medium": "Memory"}}),
             *((f"volume-{n}", path, volume_source(text)) for n, (path, text) in enumerate(s.volumes.items())),
@@ -127,7 +140,7 @@ class Manifest:
             f"export MESHRUN_PROCESS=$(({first}JOB_COMPLETION_INDEX))",
             *["export NEURON_PJRT_PROCESS_INDEX=$MESHRUN_PROCESS"] * self._on_trainium,
             "snapshot=$(mktemp -d)",
-            'tar -xzmf /meshrun/snapshot.tar.gz -C "$snapshot"',
+            'cat /meshrun/snapshot.* | tar -xzm -C "$snapshot"',
             'exec bash "$snapshot/start.sh" "$@"',
         ]
         return _Block("\n".join([*lines, ""]))

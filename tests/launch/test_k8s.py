@@ -1,0 +1,179 @@
+"""The rendered manifest, and its container's command run as a kubelet would. tests/cluster has an API server."""
+
+import base64
+import dataclasses
+import os
+import random
+import re
+import subprocess
+
+import pytest
+import yaml
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from meshrun.configs import InputError
+from meshrun.launch.job import Job
+from meshrun.launch.k8s import Kubernetes, KubernetesSettings
+from meshrun.launch.site import Site
+from meshrun.launch.snapshot import Snapshot, take_snapshot
+
+TEXT = st.lists(
+    st.sampled_from([*" '\"\\\n\r%#`$é", "$(id)", "$(MESHRUN_PROCESSES)", "$$(VALUE)", "\n---\n"])
+    | st.characters(codec="utf-8", exclude_characters="\0")
+).map("".join)
+
+
+def launcher(**values):
+    return Kubernetes(KubernetesSettings(**{"image": "meshrun"} | values))
+
+
+def job(script="", run_dir="gs://bucket/run", **fields):
+    return Job(["train"], Snapshot({"start.sh": script.encode()}), run_dir, **fields)
+
+
+def rendered(kubernetes, given_job):
+    """The objects, and the spec of the Job among them."""
+    text = kubernetes.render(dataclasses.replace(given_job, processes=kubernetes.processes))
+    objects = list(yaml.safe_load_all(text))
+    spec = objects[0]["spec"]
+    return objects, spec["replicatedJobs"][0]["template"]["spec"] if "replicatedJobs" in spec else spec
+
+
+def run_pod(kubernetes, given_job, folder, index=0, job_index=0):
+    objects, spec = rendered(kubernetes, given_job)
+    stored = {each["metadata"]["name"]: each["binaryData"] for each in objects if each["kind"] == "ConfigMap"}
+    for source in spec["template"]["spec"]["volumes"][0]["projected"]["sources"]:
+        for name, content in stored[source["configMap"]["name"]].items():
+            (folder / name).write_bytes(base64.b64decode(content))
+    (container,) = spec["template"]["spec"]["containers"]
+    env = {"JOB_COMPLETION_INDEX": str(index)}
+
+    def expand(text):
+        return re.sub(r"\$\$|\$\(([^)]*)\)", lambda m: "$" if m[0] == "$$" else env.get(m[1], m[0]), text)
+
+    for each in container["env"]:
+        env[each["name"]] = expand(each["value"]) if "value" in each else str(job_index)
+    command = [word.replace(" /meshrun/", f" {folder}/") for word in container["command"]]
+    words = [expand(word) for word in command + container.get("args", [])]
+    env |= {"PATH": os.environ["PATH"], "TMPDIR": str(folder)}
+    return subprocess.run(words, env=env, stdout=subprocess.PIPE, check=True).stdout.decode()
+
+
+@settings(max_examples=20, derandomize=True, deadline=None, database=None)
+@given(words=st.lists(TEXT, max_size=3), value=TEXT)
+@example(words=["""it's "a b" $HOME""", "$(VALUE) $$"], value="$(JOB_COMPLETION_INDEX)")
+def test_any_text_reaches_the_workers_unchanged(tmp_path_factory, words, value):
+    given_job = dataclasses.replace(
+        job('printf "%s\\0" "$VALUE" "$@"', environment={"VALUE": value}), arguments=words
+    )
+    output = run_pod(launcher(nodes=2), given_job, tmp_path_factory.mktemp("pod"))
+    assert output.split("\0") == [value, *words, ""]
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ({"nodes": 4}, "3/4 meshrun-0.meshrun:8476"),
+        ({"nodes": 4, "kind": "jobset", "name": "x"}, "3/4 x-slice-0-0.x:8476"),
+        ({"on": "v5e:48", "slices": 3}, "11/12 meshrun-slice-0-0.meshrun:8476"),
+        ({"nodes": 4, "gpus": 16, "accelerator": "trainium"}, "3/4 meshrun-0.meshrun:8476 3 32,32,32,32"),
+    ],
+)
+def test_a_pod_knows_its_place(tmp_path, values, expected):
+    script = "echo $MESHRUN_PROCESS/$MESHRUN_PROCESSES $MESHRUN_COORDINATOR $NEURON_PJRT_PROCESS{_INDEX,ES_NUM_DEVICES}"
+    assert run_pod(launcher(**values), job(script), tmp_path, index=3, job_index=2) == expected + "\n"
+
+
+@pytest.mark.parametrize(("site", "python"), [(Site(), "python3"), (Site(python="/opt/python"), None)])
+def test_the_images_python_is_used_unless_the_site_names_one(site, python, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    setup = take_snapshot("", site).files["setup.sh"]
+    snapshot = Snapshot({"setup.sh": setup, "start.sh": b'printf %s "${MESHRUN_PYTHON-None}"'})
+    assert run_pod(launcher(nodes=1), dataclasses.replace(job(), snapshot=snapshot), tmp_path) == str(python)
+
+
+@pytest.mark.parametrize(
+    ("on", "kind", "pods", "chips", "label", "topology", "devices"),
+    [
+        ("v5e:1", "Job", 1, "1", "tpu-v5-lite-podslice", "1x1", 1),
+        ("v6e:8", "Job", 1, "8", "tpu-v6e-slice", "2x4", 8),
+        ("v5p:8", "Job", 2, "4", "tpu-v5p-slice", "2x2x2", 8),
+        ("7x:64", "Job", 16, "4", "tpu7x", "4x4x4", 128),
+        ("v5e:512", "JobSet", 64, "4", "tpu-v5-lite-podslice", "16x16", 512),
+    ],
+)
+def test_tpu_topologies(on, kind, pods, chips, label, topology, devices):
+    objects, spec = rendered(launcher(on=on), job())
+    pod = spec["template"]["spec"]
+    assert (objects[0]["kind"], spec["completions"], launcher(on=on).devices) == (kind, pods, devices)
+    assert pod["containers"][0]["resources"] == {"limits": {"google.com/tpu": chips}}
+    assert list(pod["nodeSelector"].values()) == [label, topology]
+
+
+@pytest.mark.parametrize(("kind", "backoff"), [("job", 12), ("jobset", 0)])
+def test_bad_input_ends_the_job_and_a_save_is_no_failure(kind, backoff):
+    _, spec = rendered(launcher(nodes=4, kind=kind), job())
+    rules = [rule for rule in spec["podFailurePolicy"]["rules"] if "onExitCodes" in rule]
+    assert {rule["action"]: rule["onExitCodes"]["values"] for rule in rules} == {
+        "FailJob": [2],
+        "Ignore": [75],
+    }
+    assert spec["backoffLimit"] == backoff
+
+
+def test_a_secret_is_only_referred_to():
+    text = launcher(nodes=1).render(job(secrets={"HF_TOKEN": "hush-hush"}))
+    assert "secretKeyRef" in text
+    assert "hush-hush" not in text
+    assert base64.b64encode(b"hush-hush").decode() not in text
+
+
+@pytest.mark.parametrize(
+    ("values", "run_dir", "expected"),
+    [
+        ({"gpus": 8}, "gs://bucket/run", []),
+        ({"gpus": 8, "volumes": {"/mnt": "pvc:a"}}, "/mnt/run", []),
+        ({"gpus": 8, "volumes": {"/mnt": "pvc:a"}}, "/mnt2/run", ["no volume"]),
+        ({}, "/run", ["no volume", "no accelerator"]),
+    ],
+)
+def test_warnings(values, run_dir, expected):
+    warnings = " ".join(launcher(nodes=2, **values).check(job(run_dir=run_dir)))
+    assert re.findall("no volume|no accelerator", warnings) == expected
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        *(({"name": name}, "--name") for name in ["My_Run", "1st", "a-", "a" * 41, "a\n"]),
+        ({"image": "two words"}, "--image"),
+        ({"namespace": "a.b"}, "--namespace"),
+        ({"queue": "a" * 40 + "." + "b" * 40}, "--queue"),
+        ({"volumes": {"mnt": "pvc:a"}}, "absolute path"),
+        ({"volumes": {"/meshrun": "pvc:a"}}, "absolute path"),
+        ({"volumes": {"/mnt": "pvc:A_b"}}, "A_b"),
+        ({"volumes": {"/mnt": "nfs:server"}}, "nfs:SERVER"),
+        ({"resources": {"memory": "4GB"}}, "quantity"),
+        ({"node_selector": {"a b": "c"}}, "--node-selector"),
+        ({"nodes": None}, "needs --nodes"),
+        ({"on": "v5e:16"}, "takes 4 nodes"),
+        ({"on": "v5e:8", "gpus": 1}, "--gpus"),
+        ({"nodes": None, "on": "v5e:512", "kind": "job"}, "only in a JobSet"),
+    ],
+)
+def test_what_kubernetes_would_refuse_is_caught(values, message):
+    with pytest.raises(InputError, match=message):
+        launcher(**{"nodes": 2} | values).check(job())
+
+
+def test_a_snapshot_in_several_parts_arrives_whole(tmp_path):
+    weights = random.Random(0).randbytes(200_000).hex()
+    snapshot = Snapshot({"weights": weights.encode(), "start.sh": b'cat "$(dirname "$0")/weights"'})
+    assert run_pod(launcher(nodes=1), dataclasses.replace(job(), snapshot=snapshot), tmp_path) == weights
+
+
+def test_too_large_a_snapshot_is_refused():
+    snapshot = Snapshot({"weights": random.Random(0).randbytes(2**20)})
+    with pytest.raises(InputError, match="holds 1 MiB"):
+        launcher(nodes=1).check(dataclasses.replace(job(), snapshot=snapshot))
