@@ -13,7 +13,7 @@ from ..configs.errors import InputError
 
 POLL_SECONDS = 0.01
 
-type Start = Callable[[Sequence[str], Mapping[str, str], IO[bytes] | None], subprocess.Popen[bytes]]
+type Start = Callable[..., subprocess.Popen[bytes]]
 
 
 @contextlib.contextmanager
@@ -28,14 +28,17 @@ def process_group() -> Iterator[Start]:
     workers: list[subprocess.Popen[bytes]] = []
 
     def start(
-        command: Sequence[str], environment: Mapping[str, str], log: IO[bytes] | None
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        log: IO[bytes] | None,
+        keep_stdout: bool = False,
     ) -> subprocess.Popen[bytes]:
         try:
             worker = subprocess.Popen(
                 command,
                 env={**os.environ, **environment},
                 stdin=subprocess.DEVNULL,
-                stdout=log,
+                stdout=None if keep_stdout else log,
                 stderr=log,
                 process_group=leader.pid,
             )

@@ -38,7 +38,7 @@ def supervise(
 ) -> Exit:
     """Waits for the job, and returns its exit status. Call it from the main thread.
 
-    Process 0's log is also shown on stderr, and another's if it is the first to fail. SIGTERM
+    Process 0's output shows as it comes, and another's if it is the first to fail. SIGTERM
     or SIGINT tells the workers to save and stop, and a second one kills them. No worker is alive while
     `on_restart` runs, so it may write to the run's journal.
     """
@@ -78,12 +78,10 @@ def _attempt(job: Job, command: Sequence[str], folder: Path, stops: list[int]) -
         starts = [log.tell() for log in logs]
         stack.enter_context(_echo(log_path(folder, 0), starts[0]))
         start = stack.enter_context(process_group())
-        workers = [
-            start(
-                command, {**job.secrets, **job.worker_environment(process, coordinator, job.processes)}, log
-            )
-            for process, log in enumerate(logs)
-        ]
+        workers = []
+        for process, log in enumerate(logs):
+            environment = {**job.secrets, **job.worker_environment(process, coordinator, job.processes)}
+            workers.append(start(command, environment, log, keep_stdout=process == 0))
         process, status = _watch(workers, stops)
         if status == Exit.BAD_INPUT:
             # All usually refuse the same input, and the user should read the reason once.

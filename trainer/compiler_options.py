@@ -8,7 +8,8 @@ from typing import Any
 
 from ..planner.chips import find_chip
 
-_TPU = ["xla_enable_async_collective_permute", "xla_tpu_enable_data_parallel_all_reduce_opt"]
+# Not xla_tpu_enable_data_parallel_all_reduce_opt: with it, some small programs never finish compiling.
+_TPU = ["xla_enable_async_collective_permute"]
 # SparseCores run collectives beside the products. Without these, a reduce-scatter is a blocking all-reduce.
 _ON_SPARSE_CORES = [
     f"xla_tpu_enable_sparse_core_collective_offload_{name}"

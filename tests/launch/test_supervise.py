@@ -19,7 +19,7 @@ from meshrun.launch.job import Job, RestartPolicy
 from meshrun.launch.supervise import supervise
 fields, policy = json.loads(sys.argv[1]), RestartPolicy(int(sys.argv[2]), float(sys.argv[3]))
 command, job = fields.pop("command"), Job([], None, "", restart=policy, **fields)
-sys.exit(supervise(job, command, Path(), lambda r: print("restart", r.attempt, r.process, r.status, r.delay)))
+sys.exit(supervise(job, command, Path(), lambda r: print("restart", r.attempt, r.process, r.status, r.delay, flush=True)))
 """
 WORKER = """
 import os, signal, socket, subprocess, sys, time

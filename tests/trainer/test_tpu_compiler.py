@@ -20,7 +20,9 @@ pytest.importorskip("libtpu", reason="the TPU compiler exists for Linux only")
 
 LAYERS, WIDTH, MLP, VOCAB, ROWS, LENGTH = 6, 256, 768, 8192, 16, 128
 SHAPE = [
-    f"model={{layers: {LAYERS}, d_model: {WIDTH}, heads: 4, kv_heads: 2, head_dim: 128, mlp_dim: {MLP}, vocab_size: {VOCAB}}}",
+    f"model={{layers: {LAYERS}, d_model: {WIDTH}, mlp_dim: {MLP}, vocab_size: {VOCAB}}}",
+    "model.kv_heads=2",
+    "model.head_dim=128",
     f"data={{seq_len: {LENGTH}, batch_size: {ROWS}}}",
     "step.remat=full",
 ]
