@@ -1,5 +1,8 @@
 """Each device alone: its matrix rate, its memory bandwidth, and whether its answers are right."""
 
+# To Pyright, `jax.Device` is a variable.
+# pyright: reportInvalidTypeForm=false
+
 import functools
 import socket
 import statistics

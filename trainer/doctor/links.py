@@ -1,5 +1,8 @@
 """All-reduces within each host and between hosts: their bandwidth, and whether their sums are right."""
 
+# To Pyright, `jax.Device` is a variable.
+# pyright: reportInvalidTypeForm=false
+
 import socket
 import statistics
 from collections import Counter, defaultdict
