@@ -102,7 +102,7 @@ class Kubernetes(Launcher[KubernetesSettings]):
         except (InputError, RunError) as error:
             return Progress("unknown", detail=str(error))
         alive = list(filter(_alive, pods))
-        if workload and not (outcome := _outcome(workload)):
+        if workload and not _outcome(workload):
             if any(pod["status"]["phase"] == "Running" for pod in alive):
                 return Progress("running", detail=next(_obstacles(alive), ""))
             idle = "waiting to be admitted" if workload["spec"].get("suspend") else "no pod has started"
@@ -136,12 +136,12 @@ class Kubernetes(Launcher[KubernetesSettings]):
 
     def _destination(self) -> Handle:
         """Stored, so that `stop` finds the job after the user has switched to another cluster."""
-        context = [f"--context={self.settings.context}"] if self.settings.context else []
-        current = json.loads(_kubectl({}, "config", "view", "--minify", "--output=json", *context))[
-            "contexts"
-        ][0]
-        namespace = self.settings.namespace or current["context"].get("namespace") or "default"
-        return {"context": current["name"], "namespace": namespace}
+        config = json.loads(_kubectl({}, "config", "view", "--output=json"))
+        context = self.settings.context or config.get("current-context")  # Inside a pod there is none.
+        defaults = {
+            each["name"]: each["context"].get("namespace", "default") for each in config.get("contexts") or []
+        }
+        return {"context": context, "namespace": self.settings.namespace or defaults.get(context)}
 
     def _names(self, job: Job) -> Iterator[tuple[str, str | None, tuple[str, str]]]:
         s = self.settings
@@ -201,7 +201,7 @@ def _finished(handle: Handle) -> bool:
 
 
 def _kubectl(handle: Handle, *arguments: str, stdin: str = "", seconds: float = _PATIENCE_SECONDS) -> str:
-    where = [f"--{key}={handle[key]}" for key in ("context", "namespace") if key in handle]
+    where = [f"--{key}={handle[key]}" for key in ("context", "namespace") if handle.get(key)]
     try:
         done = subprocess.run(
             ["kubectl", *arguments, *where],

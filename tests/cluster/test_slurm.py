@@ -84,7 +84,7 @@ def started(slurm, script=SAVES):
     return handle
 
 
-def test_two_nodes_give_the_losses_of_one_process_across_a_time_limit_and_a_requeue(tmp_path):
+def test_two_nodes_give_the_losses_of_one_process_across_a_requeue_and_a_stop(tmp_path):
     run, config = tmp_path / "a run", ["quickstart", *TINY, "run.steps=100000", "optimizer.lr=1e-3"]
     meshrun("launch", "slurm", "--nodes", 2, "--max-restarts", 0, *config, f"run.dir={run}")
     number = json.loads((run / "launch.json").read_text())["handle"]["id"]
