@@ -20,8 +20,8 @@ def run(args: argparse.Namespace) -> None:
     """Train a model, or resume the run in run.dir."""
     config = config_of(args)
     if args.cpu_devices:
-        config.mesh_on(args.cpu_devices * int(os.environ.get("MESHRUN_PROCESSES", 1)))
         simulate_cpu_devices(args.cpu_devices)
+        config.mesh_on(args.cpu_devices * hosts.expected_processes())
     try:
         train(config)
     except Exception as error:

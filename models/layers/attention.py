@@ -6,6 +6,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from ...configs.model import ModelConfig
+from ...sharding.axes import constrain
 from ..context import Context
 from ..kernels.attention import attend
 from ..kernels.plain_attention import Keys, Queries, in_reach, masked_attention
@@ -32,9 +33,14 @@ class Attention(nnx.Module):
         self, x: Float[Array, "batch length embed"], context: Context
     ) -> Float[Array, "batch length embed"]:
         rows = x.shape[:2]
-        q, k, v = (
-            f(x, context).reshape(*rows, -1, self.head_dim) for f in (self.query, self.key, self.value)
-        )
+
+        def heads(project: Linear) -> Array:
+            # With fewer heads than shards, this gathers them before the rotation would split them further.
+            return constrain(
+                project(x, context).reshape(*rows, -1, self.head_dim), "batch", "length", "heads", None
+            )
+
+        q, k, v = heads(self.query), heads(self.key), heads(self.value)
         if self.rotary:
             q, k = self.rotary(q, context.positions), self.rotary(k, context.positions)
         q = q * self.head_dim**-0.5

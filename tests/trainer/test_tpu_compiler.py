@@ -68,9 +68,15 @@ def test_an_axis_brings_its_own_collectives_and_no_others(overrides, expected, c
 
     shapes = {tuple(map(int, dims.split(","))) for dims in re.findall(r"(?:bf16|f32)\[([\d,]+)\]", text)}
     if axis != "data":
-        assert not [
-            shape for shape in shapes if LAYERS in shape and shape[-2:] in ((MLP, WIDTH), (WIDTH, MLP))
-        ]
+        stack = LAYERS * (ours.config.model.expert_count or 1) * MLP * WIDTH
+        assert (
+            max(
+                math.prod(shape)
+                for shape in shapes
+                if {MLP, MLP // 4} & set(shape) and {WIDTH, WIDTH // 4} & set(shape)
+            )
+            < stack
+        )
     logits_of_a_device = ROWS * LENGTH * VOCAB // 4
     over_words = [
         shape for shape in shapes if {VOCAB, VOCAB // 4} & set(shape) and not {WIDTH, WIDTH // 4} & set(shape)
