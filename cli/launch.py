@@ -13,7 +13,7 @@ from ..launch.job import RestartPolicy
 from ..launch.launcher import Launcher
 from ..launch.local import Local
 from ..launch.prepare import make_job
-from ..launch.record import Launch, load_launch
+from ..launch.record import Launch, load_launch, place_for_record
 from ..launch.site import DEFAULT_SITE, load_site, validated
 from ..trainer.start import plan_start
 from .arguments import Commands, Parser, add_config, add_cpu_devices, at_least, config_of, split_words
@@ -26,10 +26,7 @@ def add_to(commands: Commands) -> None:
     parent = commands.add_parser("launch", help="Start a job on this machine or on a cluster.")
     launchers = parent.add_subparsers(required=True)
     for kind in LAUNCHERS:
-        try:
-            launcher = launcher_class(kind)
-        except ImportError:  # TEMPORARY
-            continue
+        launcher = launcher_class(kind)
         parser = launchers.add_parser(kind, help=launcher.__doc__, description=launcher.__doc__)
         parser.set_defaults(run=functools.partial(run, kind))
         add_config(parser)
@@ -69,10 +66,9 @@ def run(kind: str, args: argparse.Namespace) -> int:
     _check_free(folder)
     if launcher.sees_local_files and not args.doctor:
         plan_start(config)  # Tokenises here, before anything is paid for.
-    folder.check_writable()
-    began = time.time()
+    record, began = place_for_record(folder, launcher), time.time()
     launch = Launch(kind, launcher, launcher.submit(job), began)
-    launch.save(folder)
+    launch.save(record)
     if isinstance(launcher, Local):
         return launcher.run(job, launch.handle)
     print(f"Launched {job.name}. `meshrun status`, `logs` and `stop` take {folder.path}.", file=sys.stderr)

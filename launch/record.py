@@ -1,9 +1,12 @@
 """`launch.json`: how to find a run's latest job again."""
 
+import hashlib
 import json
+import os
 from dataclasses import dataclass
 
 from ..configs.errors import InputError
+from ..configs.paths import Path, is_remote, user_cache
 from ..configs.storage import fresh, make_folder, write_atomically
 from ..journal import RunFolder
 from . import launcher_class
@@ -22,7 +25,7 @@ class Launch:
     def progress(self, seconds: float) -> Progress:
         return self.launcher.progress(self.handle, seconds)
 
-    def save(self, folder: RunFolder) -> None:
+    def save(self, path: Path) -> None:
         settings = self.launcher.settings.model_dump(mode="json", exclude_unset=True)
         record = {
             "format": FORMAT,
@@ -31,21 +34,34 @@ class Launch:
             "handle": self.handle,
             "time": self.time,
         }
-        make_folder(folder.path)
-        write_atomically(folder.launch_path, [json.dumps(record, indent=2).encode() + b"\n"])
+        make_folder(path.parent)
+        write_atomically(path, [json.dumps(record, indent=2).encode() + b"\n"])
+
+
+def place_for_record(folder: RunFolder, launcher: Launcher) -> Path:
+    """The run folder, unless it lies on a volume that only the hosts mount."""
+    if launcher.sees_local_files or is_remote(folder.path) or folder.path.parent.exists():
+        folder.check_writable()
+        return folder.launch_path
+    return _stand_in(folder)
 
 
 def load_launch(folder: RunFolder) -> Launch | None:
-    if not fresh(folder.launch_path).exists():
-        return None
+    found = [_read(path) for path in (folder.launch_path, _stand_in(folder)) if fresh(path).exists()]
+    return max(found, key=lambda launch: launch.time, default=None)
+
+
+def _stand_in(folder: RunFolder) -> Path:
+    return user_cache() / "launches" / f"{hashlib.sha256(os.fsencode(folder.path)).hexdigest()[:16]}.json"
+
+
+def _read(path: Path) -> Launch:
     try:
-        record = json.loads(folder.launch_path.read_bytes())
+        record = json.loads(path.read_bytes())
     except ValueError:
-        raise InputError(f"{folder.launch_path} is damaged. Delete it once its job has ended.") from None
+        raise InputError(f"{path} is damaged. Delete it once its job has ended.") from None
     if record["format"] != FORMAT:
-        raise InputError(
-            f"{folder.launch_path} has format {record['format']}, not {FORMAT}. Upgrade meshrun."
-        )
+        raise InputError(f"{path} has format {record['format']}, not {FORMAT}. Upgrade meshrun.")
     launcher = launcher_class(record["launcher"])
     return Launch(
         record["launcher"],

@@ -6,6 +6,8 @@ import subprocess
 
 from meshrun.journal import RunFolder
 from meshrun.journal.faults import first_fault, record_fault
+from meshrun.launch.k8s import Kubernetes
+from meshrun.launch.record import Launch, load_launch, place_for_record
 from tests.support import MESHRUN, TINY, kept_steps, meshrun, wait_for
 
 LOCAL = ["launch", "local", "--processes", "2", "--cpu-devices", "1", *TINY]
@@ -77,3 +79,11 @@ def test_a_dry_run_creates_nothing_and_forwards_only_what_it_should(tmp_path):
     assert "UNRELATED" not in script
     assert "not_to_be_seen" not in script
     subprocess.run(["bash", "-n"], input=script, text=True, check=True)
+
+
+def test_a_run_folder_that_only_the_hosts_mount_is_not_created_here(tmp_path):
+    folder = RunFolder(tmp_path / "volume/run")
+    launcher = Kubernetes(Kubernetes.Settings(nodes=2, image="trainer"))
+    Launch("k8s", launcher, {"name": "x"}, 1.0).save(place_for_record(folder, launcher))
+    assert not (tmp_path / "volume").exists()
+    assert load_launch(folder).handle == {"name": "x"}
