@@ -13,7 +13,7 @@ from .folder import RunFolder
 
 # What the other processes say when one is gone.
 _ECHO = re.compile(
-    r"gloo|nccl|megascale|heartbeat|barrier|coordination service|DEADLINE_EXCEEDED", re.IGNORECASE
+    r"gloo|heartbeat|barrier timed out|coordination service|remote process exited", re.IGNORECASE
 )
 _ONE_FAILURE_SECONDS = 120
 _LONGEST = 8000
@@ -27,7 +27,9 @@ class Fault(NamedTuple):
 
 def record_fault(folder: RunFolder, error: str) -> None:
     """Echoes are not recorded: there may be thousands, and none of them is news."""
-    if _ECHO.search(error.strip().splitlines()[-1]):
+    if any(
+        _ECHO.search(line) for line in error.splitlines() if not line.startswith(" ")
+    ):  # Skips the frames.
         return
     for name in os.environ.get("MESHRUN_SECRETS", "").split():
         error = error.replace(os.environ.get(name) or name, f"${name}")

@@ -30,10 +30,15 @@ def compile_report(config: RunConfig, cluster: TpuCluster) -> dict[str, Any]:
         peak, fits = bytes_wanted(error), False
     else:
         memory: Any = compiled.memory_analysis()
-        peak, host = (
-            memory.peak_memory_in_bytes,
-            memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes,
-        )
+        host = memory.host_argument_size_in_bytes + memory.host_temp_size_in_bytes
+        peak = memory.peak_memory_in_bytes
+        if host:  # The compiler's peak counts host memory too.
+            peak = min(
+                peak,
+                memory.argument_size_in_bytes
+                + memory.temp_size_in_bytes
+                + memory.generated_code_size_in_bytes,
+            )
         fits = peak <= capacity
         collectives = find_collectives(compiled.as_text() or "", program.layout)
 

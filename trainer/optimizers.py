@@ -69,24 +69,30 @@ def _layer_by_layer(inner: optax.GradientTransformation, axes: PyTree[Axes]) -> 
     return optax.GradientTransformation(lambda params: each(inner.init, params), update)
 
 
-def state_axes(opt_state: PyTree, shapes: PyTree, axes: PyTree[Axes]) -> PyTree[Axes]:
-    """Logical axes of an optimiser's state: each array has those of the weight that it is filed under."""
-    paths, structure = jax.tree.flatten_with_path(shapes)
-    weights = {
-        path_names(path): (w.shape, a)
-        for (path, w), a in zip(paths, structure.flatten_up_to(axes), strict=True)
-    }
+def owners(opt_state: PyTree, params: Params) -> PyTree[int]:
+    """For each array of an optimiser's state, the number of the weight that it is filed under, or -1."""
+    numbers = {path_names(path): i for i, (path, _) in enumerate(jax.tree.leaves_with_path(params))}
 
-    def find(path: Any, array: Any) -> Axes:
+    def find(path: Any, _: Any) -> int:
         names = path_names(path)
         runs = (names[start:stop] for start in range(len(names)) for stop in range(len(names), start, -1))
-        shape, axes = next((weights[run] for run in runs if run in weights), ((), ()))
-        if array.shape == shape:
-            return axes
-        repeats = tuple(axis for axis in axes if axis in _REPEATS)
-        return repeats + (None,) * (array.ndim - len(repeats))
+        return next((numbers[run] for run in runs if run in numbers), -1)
 
     return jax.tree.map_with_path(find, opt_state)
+
+
+def state_axes(opt_state: PyTree, shapes: PyTree, axes: PyTree[Axes]) -> PyTree[Axes]:
+    """Logical axes of an optimiser's state: its weight's, as far as the shapes agree."""
+    weights, structure = jax.tree.flatten(shapes)
+    weight_axes = structure.flatten_up_to(axes)
+
+    def of(array: Any, owner: int) -> Axes:
+        if owner >= 0 and array.shape == weights[owner].shape:
+            return weight_axes[owner]
+        repeats = tuple(axis for axis in weight_axes[owner] if axis in _REPEATS) if owner >= 0 else ()
+        return repeats + (None,) * (array.ndim - len(repeats))
+
+    return jax.tree.map(of, opt_state, owners(opt_state, shapes))
 
 
 def path_names(path: Any) -> tuple[str, ...]:

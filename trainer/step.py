@@ -13,8 +13,8 @@ from ..models.blueprint import Blueprint, Params
 from ..models.context import Compute
 from ..sharding.axes import constrain, rows_first, split_rows
 from .loss_scale import LossScale
+from .offload import weight_by_weight
 from .optimizers import make_optimizer
-from .placement import Place
 from .schedules import make_schedule
 from .state import TrainState
 from .tasks import TASKS, Batch, Loss
@@ -72,8 +72,16 @@ class Step:
             return optax.tree.add_scale(params, -rate, direction), opt_state
 
         sound = jnp.isfinite(norm) & jnp.isfinite(loss.total)
-        opt_state = jax.tree.map(Place.on_device, places.opt_state, state.opt_state)
-        params, opt_state = jax.lax.cond(sound, update, lambda *same: same, state.params, opt_state)
+        if self.config.step.offload_optimizer:
+
+            def guarded(*before: Any) -> Any:
+                return optax.tree.where(sound, update(*before), before)
+
+            params, opt_state = weight_by_weight(
+                guarded, state.params, state.opt_state, places.opt_state, sound
+            )
+        else:
+            params, opt_state = jax.lax.cond(sound, update, lambda *same: same, state.params, state.opt_state)
 
         sums = {"loss": loss.total, **loss.metrics}
         metrics = {name: total / _nonzero(loss.weight) for name, total in sums.items()} | {

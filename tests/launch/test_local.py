@@ -54,14 +54,14 @@ if os.environ.get("MESHRUN_PROCESS") == "1":
     assert "[process 1] OSError: the disk is on fire" in done.stderr
     report = status(tmp_path / "run")
     assert report["state"] == "failed"
-    assert report["fault"]["error"].rstrip().endswith("says process one")
+    assert "OSError: the disk is on fire, says process one" in report["fault"]["error"]
 
 
 def test_faults_keep_their_order_and_hold_no_secret(tmp_path, monkeypatch):
     monkeypatch.setenv("MESHRUN_SECRETS", "HF_TOKEN")
     monkeypatch.setenv("HF_TOKEN", "hf_abc")
     folder = RunFolder(tmp_path)
-    record_fault(folder, "JaxRuntimeError: Gloo all-reduce failed")
+    record_fault(folder, "JaxRuntimeError: Gloo all-reduce failed\n----\nA note from JAX")
     assert first_fault(folder, since=0) is None
     record_fault(folder, "401 for hf_abc")
     first = wait_for(lambda: first_fault(folder, since=0))
