@@ -100,16 +100,17 @@ class Supervisor:
             # An earlier launch's, whose host 0 may be about to delete the slice under us.
             self._give_up_slice(Outcome(Exit.FAILED))
             self._note("", agents="")
-        failures = 0
+        failures, replacing = 0, False
         while True:
-            outcome, lost = self._one_slice()
+            outcome, lost = self._one_slice(replacing)
             failures += outcome.status != Exit.START_AGAIN
             if not lost or not self.state.ours or failures > self.job.restart.max_restarts:
                 return outcome
             self._give_up_slice(outcome)
             self._note(f"{outcome.detail} Asking for another slice.", agents="")
+            replacing = True
 
-    def _one_slice(self) -> tuple[Outcome, bool]:
+    def _one_slice(self, replacing: bool) -> tuple[Outcome, bool]:
         """How the job ended on one slice, and whether that was for the loss of the slice."""
         name, exists, deadline = self.pod.settings.name, bool(self.state.agents), time.time() + JOIN_SECONDS
         while True:
@@ -145,16 +146,26 @@ class Supervisor:
                 return Outcome(Exit.FAILED, "The first host's agent never started."), False
 
             if not resource:
-                self._note(f"creating {name}")
-                gcloud(self.pod.create())
+                exists = self._create(replacing)
             elif state != "ACTIVE":
                 self._note(f"{name} is {state}")
             elif agents:
                 self._note("")
             elif self._start():
                 deadline = time.time() + JOIN_SECONDS
-            exists = True
+            exists |= bool(resource)
             time.sleep(self.pod.settings.poll_seconds)
+
+    def _create(self, replacing: bool) -> bool:
+        self._note(f"creating {self.pod.settings.name}")
+        try:
+            gcloud(self.pod.create())
+        except RunError as error:
+            if not replacing:
+                raise
+            self._note(str(error))  # Google has taken this request before, so the refusal will pass.
+            return False
+        return True
 
     def _start(self) -> bool:
         """False if the slice was lost meanwhile."""

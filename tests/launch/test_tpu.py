@@ -159,13 +159,14 @@ def test_a_slice_is_created_recreated_after_a_preemption_and_deleted_at_the_end(
     wait_for(lambda: "Reauthentication failed" in run.progress().detail)
     (cloud.folder / "refuse-describe").unlink()
 
+    (cloud.folder / "refuse-create").write_text("Quota exhausted")
     cloud.gcloud("pre-empt", "pod")
+    wait_for(lambda: len(cloud.calls("create")) > 2)
+    (cloud.folder / "refuse-create").unlink()
     run.starts(2)
     assert run.end(0) == ("ended", 0, "")
     assert cloud.resources() == []
-    assert [{"--spot", "--project=default-project"} <= set(call) for call in cloud.calls("create")] == [
-        True
-    ] * 2
+    assert all({"--spot", "--project=default-project"} <= set(call) for call in cloud.calls("create"))
     assert run.tpu.logs(run.handle, 0) == "hello from 0\n"
     wait_for(lambda: not cloud.processes())
 
