@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from ..configs.errors import Exit, InputError, RunError
+from ..journal.faults import without_secrets
 from ..trainer import Stopped, hosts
 from . import agent, compile, config, data, doctor, evaluate, launch, sample, train, watch
 from .arguments import Parser, parse
@@ -39,7 +40,7 @@ def run(argv: Sequence[str]) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit fails as well.
         return Exit.FAILED
     except Exception:
-        traceback.print_exc()
+        print(without_secrets(traceback.format_exc()), end="", file=sys.stderr, flush=True)
         return Exit.FAILED
 
 
@@ -53,5 +54,5 @@ def run_and_exit() -> NoReturn:
 
 
 def _fail(message: object, status: Exit) -> Exit:
-    print(f"meshrun: {message}", file=sys.stderr, flush=True)
+    print(without_secrets(f"meshrun: {message}"), file=sys.stderr, flush=True)
     return status

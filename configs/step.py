@@ -22,7 +22,7 @@ class StepConfig(Section):
     shard_optimizer: bool = False
     """Splits the optimiser's state over `mesh.data` too, while the weights stay whole along it (ZeRO-1)."""
     offload_optimizer: bool = False
-    """Keeps the optimiser's state in host memory except during the update."""
+    """Keeps the optimiser's state in host memory, and fetches it one weight at a time."""
     scan: bool | None = None
     """Whether the layers are one compiled loop, not unrolled. Defaults to true, but for shallow models on
     the CPU."""

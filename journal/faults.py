@@ -25,15 +25,20 @@ class Fault(NamedTuple):
     error: str
 
 
+def without_secrets(text: str) -> str:
+    """A library's error may quote the token that it was refused with."""
+    for name in {"HF_TOKEN", *os.environ.get("MESHRUN_SECRETS", "").split()}:
+        text = text.replace(value, f"${name}") if (value := os.environ.get(name)) else text
+    return text
+
+
 def record_fault(folder: RunFolder, error: str) -> None:
     """Echoes are not recorded: there may be thousands, and none of them is news."""
     if any(
         _ECHO.search(line) for line in error.splitlines() if not line.startswith(" ")
     ):  # Skips the frames.
         return
-    for name in os.environ.get("MESHRUN_SECRETS", "").split():
-        error = error.replace(os.environ.get(name) or name, f"${name}")
-    fault = Fault(time.time(), socket.gethostname(), error[-_LONGEST:])
+    fault = Fault(time.time(), socket.gethostname(), without_secrets(error)[-_LONGEST:])
     with contextlib.suppress(Exception):  # The storage may be the very thing that failed.
         make_folder(folder.faults_path)
         name = f"{fault.time:.6f}-{fault.host}-{os.getpid()}.json"

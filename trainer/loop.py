@@ -9,11 +9,10 @@ import jax
 
 from ..configs.errors import RunError
 from ..journal import Journal
-from ..planner.chips import peak_flops
-from ..planner.counts import flops_per_token, parameters
+from ..journal.faults import without_secrets
+from ..planner.counts import parameters
 from ..sharding.layout import Layout
 from . import hosts
-from .checkpoint.arrays import restore
 from .checkpoint.record import make_record
 from .checkpoint.saver import Saver
 from .data.batches import TrainBatches
@@ -21,9 +20,8 @@ from .data.feed import feed
 from .evaluate import evaluate
 from .interrupts import stop_requests
 from .memory import explaining_shortage
-from .placement import stored_form
 from .program import Program
-from .progress import progress_line, say
+from .progress import progress_line, say, speed_metrics
 from .start import Start
 from .state import TrainState
 from .step import Metrics
@@ -51,7 +49,7 @@ class Loop:
                 if self.start.step < self.config.run.steps:
                     state = self._train(compiling.result(), state)
             except Exception as error:
-                self._event("fault", error=str(error)[:1000])
+                self._event("fault", error=without_secrets(str(error))[:1000])
                 raise
             self._event("end" if state.step == self.config.run.steps else "stop", step=int(state.step))
         return self.program.to_stored(state)
@@ -72,9 +70,8 @@ class Loop:
                 stopping = should_stop(step)
                 evaluating = bool(self.start.corpus.eval) and (step % config.eval.every == 0 or step == last)
                 logging = evaluating or step % config.log.every == 0 or step == last
-                saving = (
-                    stopping or step == last or self._save_is_due(step, logging, time.monotonic() - saved_at)
-                )
+                due = self._save_is_due(step, logging, time.monotonic() - saved_at)
+                saving = due or stopping or step == last
                 if not (logging or saving):
                     continue
 
@@ -89,9 +86,8 @@ class Loop:
                         "Lower optimizer.lr or check the data; the run resumes from its last checkpoint."
                     )
                 if saving and not skipped:
-                    saver.save(
-                        step, self.program.to_stored(state), make_record(config, self.start.corpus, step)
-                    )
+                    record = make_record(config, self.start.corpus, step)
+                    saver.save(step, self.program.to_stored(state), record)
                     saved_at = time.monotonic()
                 if stopping:
                     break
@@ -125,37 +121,21 @@ class Loop:
         )
         if origin is None:
             return self.program.initialise()
-        state = self.program.to_live(
-            restore(origin.path, stored_form(self.program.places)), self.program.places
-        )
+        state = self.program.restore(origin.path)
         self._event("restore", step=origin.step, path=origin.path)
         finished = origin.step == self.config.run.steps
         say(f"Restored {origin.path}." + " The run is finished; raise run.steps to extend it." * finished)
         return state
 
     def _evaluate(self, state: TrainState) -> dict[str, float]:
-        corpus = self.start.corpus
-        result = evaluate(
-            self.program, state.params, corpus.eval, corpus.tokenizer.eos_id, self.config.eval.batches
-        )
-        sets = result["sets"] if len(result["sets"]) > 1 else {}
-        return {"eval_loss": result["loss"]} | {
-            f"eval_loss/{name}": one["loss"] for name, one in sets.items()
-        }
+        corpus, most = self.start.corpus, self.config.eval.batches
+        result = evaluate(self.program, state.params, corpus.eval, corpus.tokenizer.eos_id, most)
+        each = {f"eval_loss/{name}": one["loss"] for name, one in result["sets"].items()}
+        return {"eval_loss": result["loss"]} | (each if len(each) > 1 else {})
 
     def _log(self, step: int, metrics: Metrics, seconds: float, evaluation: dict[str, float]) -> None:
-        data, peak = self.config.data, peak_flops(self.devices[0].device_kind)
-        speed = data.tokens_per_step / seconds
-        row = {
-            "step": step,
-            **{name: value.tolist() for name, value in jax.device_get(metrics).items()},
-            "tokens": step * data.tokens_per_step,
-            "step_seconds": seconds,
-            "tokens_per_s": speed,
-            "mfu": peak
-            and speed * flops_per_token(self.config.model, data.seq_len) / (peak * len(self.devices)),
-            **evaluation,
-        }
+        values = {name: value.tolist() for name, value in jax.device_get(metrics).items()}
+        row = {"step": step} | values | speed_metrics(self.config, self.devices, step, seconds) | evaluation
         if self.journal:
             self.journal.metrics(row)
         say(progress_line(row, self.config.run.steps))

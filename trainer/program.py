@@ -9,8 +9,11 @@ import jax
 from jaxtyping import PyTree
 
 from ..configs import RunConfig
+from ..configs.paths import Path
+from ..models.blueprint import Params
 from ..sharding.axes import rows_first
 from ..sharding.layout import Layout
+from .checkpoint.arrays import restore
 from .compiler_options import compiler_options
 from .compute import choose_compute
 from .optimizers import state_axes
@@ -43,9 +46,8 @@ class Program:
             donate_argnums=0,
             compiler_options=compiler_options(layout.device, layout.mesh.size),
         )
-        self._to_stored = self.jit(
-            self._convert(Place.to_stored, self.places), out_shardings=shardings(stored_form(self.places))
-        )
+        self._forms_differ = bool(self.compute.pipeline) or config.step.offload_optimizer
+        self._to_stored = self._converter(Place.to_stored, self.places, stored_form(self.places))
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Any:
         @functools.wraps(function)
@@ -61,21 +63,22 @@ class Program:
     def to_stored(self, state: TrainState) -> TrainState:
         return self._to_stored(state) if self._forms_differ else state
 
-    def to_live[T](self, stored: T, places: PyTree[Place]) -> T:
-        """`places` is `self.places`, or the part of it that `stored` is."""
-        if not self._forms_differ:
-            return stored
-        return self.jit(self._convert(Place.to_live, places), out_shardings=shardings(live_form(places)))(
-            stored
+    def restore(self, path: Path) -> TrainState:
+        return self._restore(path, self.places)
+
+    def restore_params(self, path: Path) -> Params:
+        return self._restore(path, {"params": self.places.params})["params"]
+
+    def _restore(self, path: Path, places: PyTree[Place]) -> Any:
+        stored = restore(path, stored_form(places))
+        return (
+            self._converter(Place.to_live, places, live_form(places))(stored)
+            if self._forms_differ
+            else stored
         )
 
-    @property
-    def _forms_differ(self) -> bool:
-        return bool(self.compute.pipeline) or self.config.step.offload_optimizer
-
-    @staticmethod
-    def _convert(method: Callable[..., Any], places: PyTree[Place]) -> Callable[[PyTree], PyTree]:
-        return lambda tree: jax.tree.map(method, places, tree)
+    def _converter(self, method: Callable[..., Any], places: PyTree[Place], result: PyTree) -> Any:
+        return self.jit(lambda tree: jax.tree.map(method, places, tree), out_shardings=shardings(result))
 
     def _train_step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
         return self.step.train(state, batch, self.places)

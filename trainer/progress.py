@@ -1,15 +1,30 @@
-"""What a person sees while a run trains."""
+"""How fast a run goes, and what a person sees of that."""
 
 import datetime
 import sys
+from collections.abc import Sequence
 from typing import Any
 
+from ..configs import RunConfig
+from ..planner.chips import peak_flops
+from ..planner.counts import flops_per_token
 from . import hosts
 
 
 def say(text: str) -> None:
     if hosts.is_leader():
         print(text, file=sys.stderr, flush=True)
+
+
+def speed_metrics(config: RunConfig, devices: Sequence[Any], step: int, seconds: float) -> dict[str, Any]:
+    tokens, peak = config.data.tokens_per_step, peak_flops(devices[0].device_kind)
+    flops = tokens * flops_per_token(config.model, config.data.seq_len)
+    return {
+        "tokens": step * tokens,
+        "step_seconds": seconds,
+        "tokens_per_s": tokens / seconds,
+        "mfu": peak and flops / (seconds * peak * len(devices)),
+    }
 
 
 def progress_line(row: dict[str, Any], steps: int) -> str:

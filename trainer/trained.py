@@ -7,9 +7,7 @@ import jax
 from ..configs import RunConfig
 from ..models.blueprint import Params
 from ..sharding.layout import Layout
-from .checkpoint.arrays import restore
 from .checkpoint.record import Saved
-from .placement import stored_form
 from .program import Program
 
 
@@ -18,5 +16,4 @@ def load_trained(saved: Saved, config: RunConfig) -> tuple[Program, Params]:
     parts = config.mesh.filled(jax.device_count()).batch_shards * config.step.microbatches
     config = config.with_keys("data", batch_size=math.ceil(config.data.batch_size / parts) * parts)
     program = Program(config, Layout.of(config.mesh_on(jax.device_count()), jax.devices()))
-    places = program.places.params
-    return program, program.to_live(restore(saved.path, {"params": stored_form(places)})["params"], places)
+    return program, program.restore_params(saved.path)

@@ -1,8 +1,11 @@
+from types import SimpleNamespace
+
 import pytest
 
 from meshrun.configs import load_config
 from meshrun.planner.chips import peak_flops
 from meshrun.planner.counts import flops_per_token, parameters
+from meshrun.trainer.progress import speed_metrics
 
 
 @pytest.mark.parametrize(
@@ -39,3 +42,10 @@ def test_flops_are_six_for_each_weight_plus_half_of_full_attention():
 )
 def test_peak_rates_are_dense_and_per_device(kind, tflops):
     assert peak_flops(kind) == (tflops and tflops * 1e12)
+
+
+def test_speed_counts_each_token_once_on_any_mesh():
+    config = load_config("llama3-8b", ["data={seq_len: 16, batch_size: 4}", "mesh={tensor: 2, context: 2}"])
+    row = speed_metrics(config, [SimpleNamespace(device_kind="TPU v5 lite")] * 4, step=3, seconds=0.5)
+    assert (row["tokens"], row["tokens_per_s"]) == (192, 128)
+    assert row["mfu"] == pytest.approx(128 * 6 * 7.505e9 / (4 * 197e12), rel=1e-3)
