@@ -146,7 +146,7 @@ class Ssh(Launcher[SshSettings]):
 def record(settings: str, run_dir: str, launch: str) -> None:
     """For the script, when it is run by hand."""
     launcher = Ssh(SshSettings.model_validate_json(settings))
-    Launch("ssh", launcher, _handle(run_dir, launch), time.time()).save(RunFolder(run_dir))
+    Launch("ssh", launcher, _handle(run_dir, launch), time.time()).save(RunFolder(run_dir).launch_path)
 
 
 def abandon(run_dir: str, launch: str) -> None:

@@ -74,6 +74,13 @@ def cluster(tmp_path_factory):
         yield Cluster(psutil.Process(servers.pid).children()[0], state)
 
 
+@pytest.fixture(autouse=True)
+def _no_job_left(cluster):
+    yield
+    for agent in cluster.processes("agent"):
+        agent.kill()
+
+
 @pytest.fixture(scope="module")
 def one_process(tmp_path_factory):
     run = tmp_path_factory.mktemp("reference")

@@ -12,6 +12,7 @@ import pytest
 
 from meshrun.launch import agent_board
 from meshrun.launch.agent_board import BY_USER, Beat, Board, Orders
+from tests.gcs import namespace
 from tests.support import rows, wait_for
 
 AGENT = """
@@ -185,3 +186,17 @@ def test_storage_that_fails_for_a_moment_is_tried_again(tmp_path, monkeypatch):
     board = Board(os.fspath(tmp_path), "launch", patience=60)
     board.request_stop()
     assert (board.stop_reason(), failures) == (BY_USER, [])
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not namespace.available(), reason="gs:// clients need a network namespace")
+def test_agents_agree_through_a_bucket(tmp_path):
+    command = ["bash", "-c", PRELUDE + "((attempt == 2)) || { ((p)) && exit 3; idle; }"]
+    plan = {"command": command, "processes": 2, "restart": 1, "address": "head"}
+    arguments = [json.dumps([process, "gs://bucket/run", plan]) for process in range(2)]
+    both = 'cd "$1"; "$2" -P -c "$3" "$4" & "$2" -P -c "$3" "$5" && wait $!'
+    namespace.run(
+        ["bash", "-c", both, "-", tmp_path, sys.executable, AGENT, *arguments], check=True, timeout=120
+    )
+    assert "exited with status 3" in (tmp_path / "0.log").read_text()
+    assert len((tmp_path / "starts.0").read_text().splitlines()) == 2

@@ -90,10 +90,11 @@ def test_a_bare_host_installs_from_the_package_index_and_trains(tmp_path, monkey
     folder = take_snapshot("extends: quickstart", Site(setup=("meshrun_launching_python=/absent",))).unpack(
         tmp_path
     )
-    path = [entry for entry in os.environ["PATH"].split(":") if Path(entry) != Path(sys.executable).parent]
+    path = f"{sys.base_prefix}/bin:/usr/bin:/bin"  # A Python of the right version, without our packages.
+    bare = {"PATH": path, "XDG_CACHE_HOME": str(tmp_path / "cache"), "UV_PYTHON_DOWNLOADS": "never"}
     subprocess.run(
         ["bash", folder / "start.sh", "train", "@snapshot", *TINY, "run.dir=run"],
-        env=os.environ | {"PATH": ":".join(path), "XDG_CACHE_HOME": str(tmp_path / "cache")},
+        env=os.environ | bare,
         check=True,
     )
     assert list(tmp_path.glob("cache/meshrun/environments/*/complete"))
