@@ -48,9 +48,11 @@ def _read(name: str, extended_by: tuple[Path, ...]) -> dict[str, Any]:
         raise InputError(f"{path} extends itself, by way of {extended_by[-1]}. Remove one `extends`.")
     try:
         with path.open("rb") as file:
-            tree = parse_yaml(file.read(MAX_BYTES + 1), str(path)) or {}
+            tree = parse_yaml(file.read(MAX_BYTES + 1), str(path))
     except OSError as error:
         raise InputError(f"Cannot read the config {path}: {error.strerror}. Name a YAML file.") from None
+    if not tree:  # More likely a failed copy than a wish for every default.
+        raise InputError(f"{path} is empty. Write `extends: quickstart` into it, and the keys to change.")
     if not isinstance(tree, dict):
         raise InputError(f"{path} must hold sections, such as `model: {{layers: 4}}`.")
     parent = tree.pop("extends", None)

@@ -18,6 +18,7 @@ from pathlib import Path
 
 from ..configs.errors import Exit
 from ..journal import Journal, RunFolder
+from ..journal.faults import without_secrets
 from .agent_board import Beat, Board, Orders, Outcome, Report
 from .job import Restart, RestartPolicy
 from .processes import free_port, process_group, stop_requests, wait_until
@@ -100,7 +101,6 @@ class Agent:
                 "MESHRUN_COORDINATOR": self._orders.coordinator,
                 "MESHRUN_PROCESSES": str(self.plan.processes),
                 "MESHRUN_PROCESS": str(self.process),
-                "MESHRUN_LOCAL_PROCESSES": "1",
             }
             with self.log.open("ab") as log, process_group() as start:
                 offset, told = log.tell(), False
@@ -229,11 +229,8 @@ def _is_free(port: int) -> bool:
 
 def _tail(log: Path, offset: int) -> str:
     """The last lines after an offset, without secrets: they go into the run folder."""
-    secrets = {name: os.environ.get(name) for name in os.environ.get("MESHRUN_SECRETS", "").split()}
     with log.open("rb") as file:
         # Far more than is kept, or the cut could leave half a secret that nothing matches.
         file.seek(max(offset, log.stat().st_size - 64 * _TAIL_BYTES))
-        text = file.read().decode(errors="replace")
-    for name, value in secrets.items():
-        text = text.replace(value, f"${name}") if value else text
+        text = without_secrets(file.read().decode(errors="replace"))
     return "\n".join(text[-_TAIL_BYTES:].splitlines()[-_TAIL_LINES:])

@@ -60,11 +60,10 @@ class Job:
         if self.processes < 1:
             raise InputError(f"--processes is {self.processes}. A job needs at least 1.")
 
-    def worker_environment(self, process: int, coordinator: str, local_processes: int) -> dict[str, str]:
+    def worker_environment(self, process: int, coordinator: str) -> dict[str, str]:
         return {
             **self.environment,
             "MESHRUN_COORDINATOR": coordinator,
             "MESHRUN_PROCESSES": str(self.processes),
             "MESHRUN_PROCESS": str(process),
-            "MESHRUN_LOCAL_PROCESSES": str(local_processes),
         }

@@ -41,7 +41,7 @@ class Local(Launcher[LocalSettings]):
             ["#!/usr/bin/env bash", "trap 'kill -KILL $(jobs -p) 2>/dev/null' EXIT"],
         )
         for process in range(job.processes):
-            variables = job.worker_environment(process, coordinator, job.processes)
+            variables = job.worker_environment(process, coordinator)
             lines.append(
                 shlex.join(["env", *(f"{k}={v}" for k, v in variables.items()), *_command(job)]) + " &"
             )

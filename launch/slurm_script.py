@@ -28,8 +28,7 @@ export MESHRUN_COORDINATOR=$first_node:$port
 task='
   trap : TERM  # Slurm signals the worker too.
   echo started
-  MESHRUN_PROCESS=$SLURM_PROCID MESHRUN_PROCESSES=$SLURM_NTASKS MESHRUN_LOCAL_PROCESSES=1 \
-    "$@" >>"$logs/$SLURM_PROCID.log" 2>&1
+  MESHRUN_PROCESS=$SLURM_PROCID MESHRUN_PROCESSES=$SLURM_NTASKS "$@" >>"$logs/$SLURM_PROCID.log" 2>&1
   echo "ended $? process $SLURM_PROCID on $SLURMD_NODENAME"
 '
 exec 3< <(exec srun --export=ALL --kill-on-bad-exit=1 --cpu-bind=none "${srun_options[@]}" \

@@ -37,8 +37,5 @@ if [[ -z $python ]]; then
   python=$installed/bin/python
 fi
 
-# A compiled program holds the paths of its sources, which differ between hosts whose homes do. Collectives of
-# programs that differ never meet, and the first step would hang.
-export JAX_HLO_SOURCE_FILE_CANONICALIZATION_REGEX=${JAX_HLO_SOURCE_FILE_CANONICALIZATION_REGEX:-'^.*/(code|site-packages|dist-packages|python3[.0-9]*)/'}
 export MESHRUN_SNAPSHOT=$here PYTHONPATH=$here/code${PYTHONPATH:+:$PYTHONPATH}
 exec "$python" -P -m meshrun.cli "$@"

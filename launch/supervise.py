@@ -80,7 +80,7 @@ def _attempt(job: Job, command: Sequence[str], folder: Path, stops: list[int]) -
         start = stack.enter_context(process_group())
         workers = []
         for process, log in enumerate(logs):
-            environment = {**job.secrets, **job.worker_environment(process, coordinator, job.processes)}
+            environment = {**job.secrets, **job.worker_environment(process, coordinator)}
             workers.append(start(command, environment, log, keep_stdout=process == 0))
         process, status = _watch(workers, stops)
         if status == Exit.BAD_INPUT:

@@ -1,10 +1,21 @@
 """Settings that JAX and XLA read once, at their start. The user's own always win."""
 
-import glob
 import os
+import sys
+
+from . import hardware
 
 # XLA's CPU compiler crashes on bfloat16 collectives in this pass.
 _CPU_FLAGS = ["--xla_disable_hlo_passes=all-reduce-promotion"]
+# With libtpu installed but no TPU, JAX would wait for a metadata server that isn't there, and then complain.
+_NO_TPU = {
+    "TPU_SKIP_MDS_QUERY": "1",
+    "TPU_ACCELERATOR_TYPE": "v5litepod-4",
+    "TPU_WORKER_HOSTNAMES": "localhost",
+}
+# A compiled program holds the paths of its sources, which differ between hosts whose homes do. Collectives of
+# programs that differ never meet, and the first step would hang.
+_SOURCE_ROOTS = r"^.*/(code|site-packages|dist-packages|python3[.0-9]*)/"
 
 
 def simulate_cpu_devices(count: int) -> None:
@@ -12,14 +23,28 @@ def simulate_cpu_devices(count: int) -> None:
 
 
 def configure_jax() -> None:
-    if not glob.glob("/dev/accel[0-9]*") and not glob.glob("/dev/vfio/[0-9]*"):
-        # With libtpu installed but no TPU, JAX would wait for a metadata server that isn't there.
-        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
-    if os.environ.get("JAX_PLATFORMS") == "cpu":
-        _add_flags("XLA_FLAGS", _CPU_FLAGS)
+    if not hardware.has_tpu():
+        os.environ.update(_NO_TPU | os.environ)
+    if on_the_cpu():
+        add_xla_flags(_CPU_FLAGS)
+    default_option("jax_hlo_source_file_canonicalization_regex", _SOURCE_ROOTS)
 
 
-def _add_flags(variable: str, flags: list[str]) -> None:
-    present = os.environ.get(variable, "").split()
+def on_the_cpu() -> bool:
+    if platforms := os.environ.get("JAX_PLATFORMS"):
+        return platforms == "cpu"
+    return not (hardware.has_tpu() or hardware.nvidia_gpus() or hardware.amd_gpus())
+
+
+def default_option(name: str, value: str) -> None:
+    if jax := sys.modules.get("jax"):
+        if not getattr(jax.config, name):
+            jax.config.update(name, value)
+    else:
+        os.environ.setdefault(name.upper(), value)
+
+
+def add_xla_flags(flags: list[str]) -> None:
+    present = os.environ.get("XLA_FLAGS", "").split()
     named = {flag.partition("=")[0] for flag in present}
-    os.environ[variable] = " ".join([flag for flag in flags if flag.partition("=")[0] not in named] + present)
+    os.environ["XLA_FLAGS"] = " ".join([f for f in flags if f.partition("=")[0] not in named] + present)

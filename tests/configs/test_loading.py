@@ -114,6 +114,7 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{', '.join([f'*a{i}'] * 
         ("run: {seed: 1}\nrun: {steps: 2}", "line 2: `run` is set twice"),
         ("extends: run.yaml", "extends itself"),
         ("extends: quickstrat", "Did you mean quickstart"),
+        ("# nothing yet\n", "is empty"),
         ("- a", "must hold sections"),
         (b"run: {dir: \xe9t\xe9}", "UTF-8"),
         ("#" * 70_000, "limit of 64 KiB"),

@@ -19,7 +19,8 @@ from meshrun.launch.job import Job, RestartPolicy
 from meshrun.launch.supervise import supervise
 fields, policy = json.loads(sys.argv[1]), RestartPolicy(int(sys.argv[2]), float(sys.argv[3]))
 command, job = fields.pop("command"), Job([], None, "", restart=policy, **fields)
-sys.exit(supervise(job, command, Path(), lambda r: print("restart", r.attempt, r.process, r.status, r.delay, flush=True)))
+tell = lambda r: print("restart", r.attempt, r.process, r.status, r.delay, flush=True)
+sys.exit(supervise(job, command, Path(), tell))
 """
 WORKER = """
 import os, signal, socket, subprocess, sys, time
@@ -62,13 +63,13 @@ def finish(launcher):
 def test_workers_get_their_place_and_values_unchanged(launch, tmp_path):
     value = """it's "a b" $HOME"""
     code = """
-        names = "MESHRUN_PROCESSES", "MESHRUN_LOCAL_PROCESSES", "VALUE"
+        names = "MESHRUN_PROCESSES", "VALUE"
         Path(f"seen{me}").write_text("|".join([*map(os.getenv, names), sys.argv[1]]))
         print("out", me)
         print("err", me, file=sys.stderr)
     """
     assert finish(launch(code, value, processes=3, environment={"VALUE": value})) == (0, "out 0\n", "err 0\n")
-    assert [(tmp_path / f"seen{i}").read_text() for i in range(3)] == [f"3|3|{value}|{value}"] * 3
+    assert [(tmp_path / f"seen{i}").read_text() for i in range(3)] == [f"3|{value}|{value}"] * 3
 
 
 def test_simultaneous_jobs_meet_on_different_ports(launch, tmp_path):
