@@ -55,7 +55,7 @@ def compiled_for(on, *overrides, slices=None):
         (["mesh={stage: 4}"], {PERMUTE, REDUCE}),
         slow(["mesh={expert: 4}", "model.family=mixtral"], {GATHER, SCATTER, REDUCE}),
     ],
-    ids=str,
+    ids=lambda value: " ".join(sorted(value)),
 )
 def test_an_axis_brings_its_own_collectives_and_no_others(overrides, expected, capfd, monkeypatch):
     monkeypatch.setitem(CHUNK_LOGITS, "tpu", 2**18)  # As small beside this batch as it is beside a real one.
