@@ -1,14 +1,17 @@
 """The command that launchers run on each host where there is no scheduler. Users don't, so it has no help entry."""
 
 import argparse
+import fcntl
+import json
 import os
 import socket
 import sys
 from pathlib import Path
 
-from ..launch.agent import Agent, Plan
+from ..launch.agent import Agent
 from ..launch.agent_board import Board
-from ..launch.job import RestartPolicy
+from ..launch.agent_lead import Plan
+from ..launch.restarts import RestartPolicy
 from .arguments import Commands
 
 
@@ -17,9 +20,10 @@ def add_to(commands: Commands) -> None:
     parser.set_defaults(run=run)
     for name in ("run-dir", "log"):
         parser.add_argument(f"--{name}", required=True)
-    for name in ("processes", "max-restarts"):
-        parser.add_argument(f"--{name}", type=int, required=True)
-    for name in ("first-delay", "longest-delay", "join-seconds", "silence-seconds"):
+    parser.add_argument("--processes", type=int, required=True)
+    parser.add_argument("--restart", type=json.loads, required=True)
+    parser.add_argument("--slices", type=bool, default=False)
+    for name in ("join-seconds", "silence-seconds"):
         parser.add_argument(f"--{name}", type=float, required=True)
     parser.add_argument("--port", type=int)
     parser.add_argument("--hosts", default="")
@@ -32,13 +36,19 @@ def run(args: argparse.Namespace) -> int:
     plan = Plan(
         command=[sys.executable, "-P", "-m", "meshrun.cli", *args.arguments],
         processes=args.processes,
-        restart=RestartPolicy(args.max_restarts, args.first_delay, args.longest_delay),
+        restart=RestartPolicy(**args.restart),
         address=os.environ.get("MESHRUN_ADDRESS") or socket.gethostname(),
         port=args.port,
         hosts=args.hosts.split(),
+        slices=args.slices,
         join_seconds=args.join_seconds,
         silence_seconds=args.silence_seconds,
         on_end=args.on_end,
     )
     board = Board(args.run_dir, os.environ["MESHRUN_LAUNCH"], patience=args.silence_seconds)
-    return Agent(plan, board, int(os.environ["MESHRUN_PROCESS"]), Path(args.log)).run()
+    with open(f"{args.log}.lock", "w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:  # This host's agent was only cut off, and is still there.
+            return 0
+        return Agent(plan, board, int(os.environ["MESHRUN_PROCESS"]), Path(args.log)).run()

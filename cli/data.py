@@ -5,7 +5,7 @@ import re
 
 from ..corpus import prepare
 from ..trainer.environment import configure_jax
-from ..trainer.start import corpus_of
+from ..trainer.start import data_of
 from .arguments import Commands, add_command, add_config, at_least, config_of
 
 
@@ -31,11 +31,11 @@ def run_prepare(args: argparse.Namespace) -> None:
 def run_show(args: argparse.Namespace) -> None:
     """Print exactly what a step trains on."""
     config = config_of(args)
-    corpus = corpus_of(config)
+    data, corpus = data_of(config)
     configure_jax()
     from ..trainer.data.batches import TrainBatches
 
-    batches, rows = TrainBatches(config.data, corpus, config.run.seed), range(config.data.batch_size)
+    batches, rows = TrainBatches(data, corpus, config.run.seed), range(config.data.batch_size)
     batch = {name: array.tolist() for name, array in batches.read(args.step - 1, rows).items()}
     if args.json:
         print(json.dumps(batch))

@@ -7,13 +7,14 @@ from typing import Any, get_args, get_origin
 from ..configs import InputError, RunConfig
 from ..configs.errors import Exit
 from ..journal import RunFolder
+from ..journal.claim import wait_until_free
 from ..journal.faults import first_fault
 from ..launch import LAUNCHERS, launcher_class
-from ..launch.job import RestartPolicy
 from ..launch.launcher import Launcher
 from ..launch.local import Local
-from ..launch.prepare import make_job
+from ..launch.prepare import make_job, smaller_sizes
 from ..launch.record import Launch, load_launch, place_for_record
+from ..launch.restarts import RestartPolicy
 from ..launch.site import DEFAULT_SITE, load_site, validated
 from ..trainer.start import plan_start
 from .arguments import Commands, Parser, add_config, add_cpu_devices, at_least, config_of, split_words
@@ -36,7 +37,12 @@ def add_to(commands: Commands) -> None:
         parser.add_argument("--dry-run", action="store_true", help="print what would be submitted")
         parser.add_argument("--wait", action="store_true", help="follow the job, and exit with its status")
         parser.add_argument("--doctor", action="store_true", help="run `meshrun doctor`, not `train`")
-        parser.add_argument("--max-restarts", type=at_least(0), default=3, metavar="N", help="after failures")
+        parser.add_argument(
+            "--max-restarts", type=at_least(0), default=3, metavar="N", help="without a new checkpoint"
+        )
+        parser.add_argument(
+            "--min-processes", type=at_least(1), metavar="N", help="go on with so few if hosts are lost"
+        )
         add_cpu_devices(parser)
 
 
@@ -46,15 +52,13 @@ def run(kind: str, args: argparse.Namespace) -> int:
     launcher = launcher(
         validated(launcher.Settings, getattr(site, kind, {}) | _flags(launcher, args), f"launch {kind}")
     )
-    if not args.doctor:
-        _check_config(config, launcher, args)
     job = make_job(
         "doctor" if args.doctor else "train",
         *split_words(args.words),
         flags=["--cpu-devices", str(args.cpu_devices)] if args.cpu_devices else [],
         launcher=launcher,
         site=site,
-        restart=RestartPolicy(0 if args.doctor else args.max_restarts),
+        restart=RestartPolicy(0) if args.doctor else _policy(config, launcher, args),
     )
     for warning in launcher.check(job):
         print(f"meshrun: warning: {warning}", file=sys.stderr)
@@ -75,13 +79,16 @@ def run(kind: str, args: argparse.Namespace) -> int:
     return _wait(launch, folder) if args.wait else Exit.FINISHED
 
 
-def _check_config(config: RunConfig, launcher: Launcher, args: argparse.Namespace) -> None:
+def _policy(config: RunConfig, launcher: Launcher, args: argparse.Namespace) -> RestartPolicy:
+    """Also refuses a config that cannot train on these hosts."""
     if not config.data.train_sources:
         raise InputError("data.train is not set. Name a file, a folder or a glob: data.train=corpus/*.jsonl")
     if devices := args.cpu_devices * launcher.processes if args.cpu_devices else launcher.devices:
         config.mesh_on(devices)
     else:
         config.check_hosts(launcher.processes)
+    smaller = smaller_sizes(config, launcher, args.min_processes, devices) if args.min_processes else ()
+    return RestartPolicy(args.max_restarts, smaller=smaller, group=launcher.group or 1)
 
 
 def _check_free(folder: RunFolder) -> None:
@@ -90,6 +97,7 @@ def _check_free(folder: RunFolder) -> None:
         raise InputError(
             f"{folder.path} already has a {state} job. `meshrun stop` it, or set another run.dir."
         )
+    wait_until_free(folder)
 
 
 def _wait(launch: Launch, folder: RunFolder) -> int:

@@ -1,13 +1,19 @@
 import argparse
-import os
+import faulthandler
+import signal
 import traceback
+
+import psutil
 
 from ..configs import InputError, RunError
 from ..journal import RunFolder
 from ..journal.faults import record_fault
-from ..trainer import Stopped, hosts, train
+from ..trainer import Stopped, hosts
 from ..trainer.environment import simulate_cpu_devices
+from ..trainer.run import train_since
 from .arguments import Commands, add_command, add_config, add_cpu_devices, config_of
+
+_STDERR = 2
 
 
 def add_to(commands: Commands) -> None:
@@ -18,14 +24,16 @@ def add_to(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Train a model, or resume the run in run.dir."""
+    faulthandler.enable(_STDERR)
+    faulthandler.register(signal.SIGUSR2, _STDERR)  # A launcher asks a frozen process for its stacks.
     config = config_of(args)
     if args.cpu_devices:
         simulate_cpu_devices(args.cpu_devices)
         config.mesh_on(args.cpu_devices * hosts.expected_processes())
     try:
-        train(config)
+        train_since(config, psutil.Process().create_time())
     except Exception as error:
-        if (hosts.several() or "MESHRUN_SNAPSHOT" in os.environ) and not isinstance(error, Stopped):
+        if hosts.launched() and not isinstance(error, Stopped):
             explained = isinstance(error, InputError | RunError)
             record_fault(RunFolder(config.run.dir), str(error) if explained else traceback.format_exc())
         raise

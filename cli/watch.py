@@ -30,7 +30,7 @@ def add_to(commands: Commands) -> None:
 
 
 def status(args: argparse.Namespace) -> None:
-    """Print a run's state, step, loss, speed and time left."""
+    """Print a run's state, step, loss, speed, time left and goodput."""
     report = run_status(RunFolder(args.folder))
     if args.json:
         print(json.dumps(report))
@@ -42,7 +42,13 @@ def status(args: argparse.Namespace) -> None:
         parts += [f"loss {report['loss']:.4f}", f"{report['tokens_per_s']:,.0f} tokens/s"]
     if report["seconds_left"]:
         parts.append(f"{datetime.timedelta(seconds=round(report['seconds_left']))} left")
+    if report["goodput"] is not None:
+        parts.append(f"goodput {report['goodput']:.0%}")
+    if report["restarts"]:
+        parts.append(f"{report['restarts']} restart" + "s" * (report["restarts"] > 1))
     print("  ".join(parts))
+    if report["slow_hosts"]:
+        print(f"Slow: {', '.join(report['slow_hosts'])}")
     if report["fault"]:
         print(f"The first error was on {report['fault']['host']}:\n{report['fault']['error'].rstrip()}")
 

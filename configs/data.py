@@ -12,6 +12,8 @@ from .section import Count, NonNegative, Section, Size, Text
 SYNTHETIC = "synthetic"
 STANDARD_LIBRARY = "python-stdlib"
 
+type Ranges = tuple[tuple[int, int], ...]
+
 
 class Source(Section):
     """An item of `data.train` or `data.eval`. A bare path stands for `{path: ...}`."""
@@ -68,6 +70,15 @@ class DataConfig(Section):
     """Rows in a step, over all devices."""
     cache: Text | None = None
     """The folder for tokenised text, local or `gs://`. Defaults to `meshrun/tokens` in the user's cache."""
+    skip_batches: tuple[tuple[Size, Size], ...] = ()
+    """Ranges `[first, last]` of batches to leave out, counted from 1 as if none were. Rollbacks add to it."""
+
+    @field_validator("skip_batches")
+    @classmethod
+    def _ordered_ranges(cls, ranges: Ranges) -> Ranges:
+        if any(first > last for first, last in ranges):
+            raise ValueError("a range is [first, last], with the smaller number first")
+        return _merged(ranges)
 
     @field_validator("train", mode="before")
     @classmethod
@@ -122,6 +133,18 @@ class DataConfig(Section):
         phases = [(start, tuple(source.weight_after(start) for source in sources)) for start in starts]
         return [next(same) for _, same in itertools.groupby(phases, key=lambda phase: phase[1])]
 
+    def batch_at(self, step: int) -> int:
+        """The batch that a step trains on, both counted from 1."""
+        for first, last in self.skip_batches:
+            step += (last - first + 1) * (first <= step)
+        return step
+
+    def skipped_until(self, step: int) -> Ranges:
+        return tuple(each for each in self.skip_batches if each[0] < self.batch_at(step))
+
+    def skipping(self, ranges: Ranges) -> Self:
+        return self.model_copy(update={"skip_batches": _merged(self.skip_batches + ranges)})
+
     def anchored(self) -> Self:
         """With absolute paths, so that a stored config means the same from any working directory."""
 
@@ -140,3 +163,12 @@ def _sources(value: float | str | tuple[Source, ...] | None) -> tuple[Source, ..
     if isinstance(value, str):
         return (Source(path=value),)
     return value if isinstance(value, tuple) else ()
+
+
+def _merged(ranges: Ranges) -> Ranges:
+    merged: list[tuple[int, int]] = []
+    for first, last in sorted(ranges):
+        if merged and first <= merged[-1][1] + 1:
+            first, last = merged[-1][0], max(merged.pop()[1], last)
+        merged.append((first, last))
+    return tuple(merged)

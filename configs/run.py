@@ -5,10 +5,15 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from .section import Count, Section, Size, Text
+from .section import Count, Positive, Section, Size, Text
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 _DURATION = re.compile(r"(\d+(?:\.\d+)?)([smh])")
+
+
+def seconds_in(text: str) -> float | None:
+    match = _DURATION.fullmatch(text)
+    return float(match[1]) * _SECONDS[match[2]] if match else None
 
 
 class RunSection(Section):
@@ -36,26 +41,50 @@ class CheckpointConfig(Section):
     """When to save, and what to keep."""
 
     every: int | str = 500
-    """A number of steps, or a time such as `90s`, `10m` or `2h`. The last step is always saved."""
+    """A number of steps; a time such as `90s`, `10m` or `2h`; or `auto`, which weighs the measured cost of a
+    save against the rate of failures. The last step is always saved."""
     keep: Size = 3
     """How many of the newest checkpoints stay."""
     keep_every: Size | None = None
     """Checkpoints at multiples of this step stay for good."""
+    local_dir: Text | None = None
+    """A fast folder on each host, such as NVMe or `/dev/shm`, for frequent saves between the durable ones."""
+    local_every: int | str = "auto"
+    """As `every`, for `local_dir`."""
 
-    @field_validator("every", mode="before")
+    @field_validator("every", "local_every", mode="before")
     @classmethod
     def _steps_or_time(cls, value: Any) -> int | str:
         text = str(value)
         if text.isdecimal() and int(text) > 0:
             return int(text)
-        if _DURATION.fullmatch(text):
+        if text == "auto" or seconds_in(text) is not None:
             return text
-        raise ValueError(f"{value!r} is neither a number of steps, such as 500, nor a time, such as 10m")
+        raise ValueError(f"{value!r} is not a number of steps, such as 500, a time, such as 10m, or auto")
 
-    @property
-    def every_seconds(self) -> float | None:
-        match = _DURATION.fullmatch(str(self.every))
-        return float(match[1]) * _SECONDS[match[2]] if match else None
+    @field_validator("local_dir")
+    @classmethod
+    def _on_the_host(cls, path: str | None) -> str | None:
+        if path and "://" in path:
+            raise ValueError(f"{path} is not a folder on the hosts. Name a disk of theirs, or /dev/shm")
+        return path
+
+
+class RecoveryConfig(Section):
+    """The guards against hangs, divergence and faulty chips."""
+
+    hang_seconds: Positive = 60
+    """A step hangs once it has taken this long, and ten times as long as recent steps. Starting, compiling,
+    saving and evaluating get 30 times this."""
+    spike: Positive | None = 0.5
+    """A loss is suspect this far above its best average, and well outside its noise. With null, only one that
+    is not finite is."""
+    patience: Size = 10
+    """So many suspect steps in a row roll the run back."""
+    max_rollbacks: Count = 3
+    """The run gives up when it needs more than these within 1,000 steps."""
+    check_every: Size | None = 500
+    """Steps between checks of the chips, which cost about two steps each. null makes none."""
 
 
 class EvalConfig(Section):

@@ -12,7 +12,7 @@ from .fit import Workload
 from .mesh import REST, MeshConfig
 from .model import ModelConfig
 from .optimizer import OptimizerConfig
-from .run import CheckpointConfig, EvalConfig, LogConfig, RunSection, TaskConfig
+from .run import CheckpointConfig, EvalConfig, LogConfig, RecoveryConfig, RunSection, TaskConfig
 from .section import Section
 from .step import StepConfig
 
@@ -28,6 +28,7 @@ class RunConfig(Section):
     step: StepConfig = Field(default_factory=StepConfig)
     mesh: MeshConfig = Field(default_factory=MeshConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
+    recovery: RecoveryConfig = Field(default_factory=RecoveryConfig)
     eval: EvalConfig = Field(default_factory=EvalConfig)
     log: LogConfig = Field(default_factory=LogConfig)
 
@@ -68,6 +69,12 @@ class RunConfig(Section):
         self.mesh_on(
             math.lcm(stated, hosts) if REST in dict(self.mesh).values() or stated % hosts else stated
         )
+
+    def works_on(self, hosts: int, devices: int | None) -> bool:
+        stated, elastic = self.mesh.stated_devices, REST in dict(self.mesh).values()
+        devices = devices or math.lcm(stated, hosts)
+        divides = devices % stated == 0 if elastic else devices == stated
+        return divides and not self.workload.obstacle(self.mesh.filled(devices))
 
     def with_keys(self, section: str, **values: Any) -> Self:
         """A copy with values that are already known to be valid."""

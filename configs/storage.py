@@ -45,3 +45,12 @@ def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
         file.flush()
         os.fsync(file.fileno())
     os.replace(draft, path)
+
+
+def create_exclusively(path: Path, content: bytes) -> None:
+    """Raises FileExistsError for all but one of those who try at once."""
+    if is_remote(path):
+        fsspec_backend.fs(path).pipe_file(os.fspath(path), content, mode="create")
+        return
+    with open(path, "xb") as file:
+        file.write(content)

@@ -6,6 +6,7 @@ import json
 import os
 import platform
 import uuid
+import zlib
 from typing import Any
 
 from ..configs.errors import InputError
@@ -15,7 +16,7 @@ from .lines import Row, read_rows
 
 FORMAT = 1
 MARKER = "meshrun.json"
-_ORBAX_TEMPORARY = ".orbax-checkpoint-tmp"
+ORBAX_MARKER = "commit_success.txt"
 _LIBRARIES = (
     "meshrun",
     "jax",
@@ -27,6 +28,14 @@ _LIBRARIES = (
     "grain",
     "numpy",
 )
+
+
+class Damaged(InputError):
+    """A checkpoint is not as it was saved."""
+
+    def __init__(self, path: Path, cause: str) -> None:
+        super().__init__(f"{path} is damaged: {cause}. Restore it from a copy, or use an older checkpoint.")
+        self.cause = cause
 
 
 class RunFolder:
@@ -41,6 +50,8 @@ class RunFolder:
         self.metrics_path = self.path / "metrics.jsonl"
         self.events_path = self.path / "events.jsonl"
         self.launch_path = self.path / "launch.json"
+        self.goodput_path = self.path / "goodput.json"
+        self.claims_path = self.path / "claims"
         self.faults_path = self.path / "faults"
         self._versions_path = self.path / "versions.json"
         self._checkpoints = self.path / "checkpoints"
@@ -93,31 +104,54 @@ class RunFolder:
             if (step := _step(child)) is not None and (child / MARKER).exists()
         )
 
+    def standing_saves(self, kind: str = "save") -> list[Row]:
+        """The events of that kind which no later start or rollback has gone back behind, oldest first."""
+        saves: list[Row] = []
+        for event in self.events():
+            if event["event"] == kind:
+                saves.append(event)
+            elif event["event"] in ("start", "rollback"):
+                saves = [save for save in saves if save["step"] <= event["step"]]
+        return saves
+
     def commit_checkpoint(self, step: int, record: dict[str, Any]) -> None:
         """Makes a checkpoint count. Call it once Orbax has finished on every host."""
-        _write_json(self.checkpoint_path(step) / MARKER, record)
+        _write_json(self.checkpoint_path(step) / MARKER, record | {"seal": _seal(record)})
 
     def checkpoint_record(self, step: int) -> dict[str, Any]:
-        return _read_json(self.checkpoint_path(step) / MARKER)
+        try:
+            record = _read_json(self.checkpoint_path(step) / MARKER)
+        except (InputError, FileNotFoundError):
+            raise Damaged(self.checkpoint_path(step), f"{MARKER} is missing or broken") from None
+        if record.pop("seal", None) != _seal(record):
+            raise Damaged(self.checkpoint_path(step), f"{MARKER} fails its checksum")
+        return record
 
     def delete_checkpoint(self, step: int) -> None:
         fresh(self.checkpoint_path(step) / MARKER).unlink(missing_ok=True)
         self.checkpoint_path(step).rmtree(missing_ok=True)
 
+    def set_checkpoint_aside(self, step: int, label: str) -> Path | None:
+        """Moves it to `STEP.LABEL-SUFFIX`, out of the next save's way. None if nothing is left of it."""
+        if not fresh(self.checkpoint_path(step)).exists():
+            return None
+        aside = self._checkpoints / f"{step}.{label}-{uuid.uuid4().hex[:6]}"
+        self.checkpoint_path(step).rename(aside)
+        return aside
+
     def clear_unfinished_checkpoints(self) -> list[Path]:
         """Deletes what interrupted saves and deletions left behind. No save may be in flight.
 
-        If no checkpoint counts, a step folder without a marker may be the only copy of the weights. It then
-        moves to `STEP.unmarked-SUFFIX`, out of the next save's way. Returns the folders so set aside.
+        If no checkpoint counts, one that lacks only its marker may be the only copy of the weights. Such are
+        set aside instead, and returned.
         """
-        committed = self.checkpoint_steps()
-        set_aside = []
+        committed, set_aside = self.checkpoint_steps(), []
         for child in children(self._checkpoints):
-            unmarked = (step := _step(child)) is not None and step not in committed
-            if unmarked and not committed:
-                set_aside.append(self._checkpoints / f"{step}.unmarked-{uuid.uuid4().hex[:6]}")
-                child.rename(set_aside[-1])
-            elif unmarked or _ORBAX_TEMPORARY in child.name:
+            if (step := _step(child)) is None or step in committed:
+                continue
+            if not committed and (child / ORBAX_MARKER).exists():
+                set_aside.append(self.set_checkpoint_aside(step, "unmarked"))
+            else:
                 child.rmtree()
         return set_aside
 
@@ -141,6 +175,11 @@ def find_checkpoint(text: str | os.PathLike[str]) -> tuple[RunFolder, int]:
 def _step(path: Path) -> int | None:
     # A name such as `007` is the user's own: `checkpoint_path` would never lead back to it.
     return int(path.name) if path.name.isdecimal() and path.name == str(int(path.name)) else None
+
+
+def _seal(record: dict[str, Any]) -> int:
+    """The same in every format, so that damage is never taken for a newer meshrun's work."""
+    return zlib.crc32(json.dumps(record, sort_keys=True).encode())
 
 
 def _read_json(path: Path) -> dict[str, Any]:

@@ -51,21 +51,33 @@ def mend(path: Path, keep: Callable[[Row], bool]) -> None:
 
 
 class AppendedFile:
-    """A local file. Each line reaches the operating system at once, and the disk on `flush`."""
+    """A local file. Each line reaches the operating system at once, and the disk on `flush`.
+
+    Lines that a full disk refuses wait in memory, and only `flush` complains.
+    """
 
     def __init__(self, path: Path) -> None:
-        self._file = open(path, "ab")  # noqa: SIM115
+        self._file = open(path, "ab", buffering=0)  # noqa: SIM115
+        self._pending = bytearray()
+        self._writing = threading.Lock()
 
     def append(self, line: bytes) -> None:
-        self._file.write(line)  # A buffered file has a lock, so threads' lines stay whole.
-        self._file.flush()
+        with contextlib.suppress(OSError):
+            self._write(line)
 
     def flush(self) -> None:
+        self._write(b"")
         os.fsync(self._file.fileno())
 
     def close(self) -> None:
         with self._file:
             self.flush()
+
+    def _write(self, line: bytes) -> None:
+        with self._writing:
+            self._pending += line
+            while self._pending:
+                del self._pending[: self._file.write(self._pending)]
 
 
 class SegmentedFile:

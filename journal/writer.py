@@ -4,27 +4,22 @@ import json
 import math
 import os
 import time
+from collections.abc import Callable
 from typing import Any, Self
 
-from ..configs.paths import is_remote
+from ..configs.paths import Path, is_remote
 from ..configs.storage import make_folder
 from .folder import RunFolder
 from .lines import AppendedFile, Row, SegmentedFile, mend
 
 
 class Journal:
-    """Open in one process at a time, for any of its threads.
+    """Open in one process at a time, for any of its threads."""
 
-    Opening drops the metrics of steps after `start_step`, which the run is about to do again. None keeps
-    them all, for a caller that only adds events.
-    """
-
-    def __init__(self, folder: RunFolder, start_step: int | None = None) -> None:
+    def __init__(self, folder: RunFolder) -> None:
         make_folder(folder.path)
-        mend(folder.metrics_path, keep=lambda row: start_step is None or row.get("step", 0) <= start_step)
-        mend(folder.events_path, keep=lambda _: True)
-        file_type = SegmentedFile if is_remote(folder.path) else AppendedFile
-        self._metrics, self._events = file_type(folder.metrics_path), file_type(folder.events_path)
+        self._folder = folder
+        self._metrics, self._events = _open(folder.metrics_path), _open(folder.events_path)
 
     def __enter__(self) -> Self:
         return self
@@ -38,6 +33,11 @@ class Journal:
     def event(self, name: str, /, **details: Any) -> None:
         self._events.append(_encode({"time": round(time.time(), 3), "event": name, **details}))
 
+    def rewind(self, step: int) -> None:
+        """Drops the metrics of later steps, which the run is about to do again."""
+        self._metrics.close()
+        self._metrics = _open(self._folder.metrics_path, keep=lambda row: row.get("step", 0) <= step)
+
     def flush(self) -> None:
         """Returns once every line so far is stored."""
         self._metrics.flush()
@@ -48,6 +48,23 @@ class Journal:
             self._metrics.close()
         finally:
             self._events.close()
+
+
+class NoJournal(Journal):
+    """What every process but the leader writes to."""
+
+    def __init__(self) -> None:
+        pass
+
+    def _nothing(self, *_: Any, **__: Any) -> None:
+        pass
+
+    metrics = event = rewind = flush = close = _nothing
+
+
+def _open(path: Path, keep: Callable[[Row], bool] = lambda _: True) -> AppendedFile | SegmentedFile:
+    mend(path, keep)
+    return SegmentedFile(path) if is_remote(path) else AppendedFile(path)
 
 
 def _encode(row: Row) -> bytes:

@@ -1,7 +1,8 @@
 """Where the agents of one launch talk to each other, and to the user: `RUN/agents/LAUNCH/`.
 
     beats/PROCESS                         each agent's sign of life
-    orders                                what every worker should be doing; process 0's agent writes it
+    gone/PROCESS                          an agent that the job goes on without, until it deletes this
+    orders                                what every worker should be doing; the leading agent writes it
     reports/ATTEMPT/PROCESS_STATUS_TIME   the end of a worker's log, once it has exited
     stop                                  a request to save and end
     outcome                               how the job ended
@@ -22,17 +23,24 @@ from ..configs.storage import children, fresh, make_folder, write_atomically
 from .launcher import Progress
 
 BY_USER = "Stopped on request."
+HOST_LOST = "The agent on "  # Begins the account of a host that has shut down or fallen silent.
 
 
 class Beat(NamedTuple):
     host: str
     expires: float
+    address: str = ""
+    port: int = 0
+    """Free a moment ago, in case this host is to coordinate."""
 
 
 class Orders(NamedTuple):
     attempt: int
     coordinator: str
     action: Literal["run", "save", "kill"]
+    members: list[int]
+    leader: int
+    tally: dict[str, Any]
 
 
 class Report(NamedTuple):
@@ -70,14 +78,18 @@ class Board:
         self.poll_seconds = 1.5 if is_remote(run_dir) else 0.2
 
     def progress(self) -> Progress:
-        beat = self.beat(0)
+        orders = self.orders()
+        beat = self.beat(orders.leader if orders else 0)
         if outcome := self.outcome():
             return Progress("ended", *outcome)
         if not beat:
             return Progress("queued", detail="the first host's agent has not started")
         if time.time() > beat.expires:  # No agent is left to say so.
-            return Progress("ended", Exit.FAILED, f"The agent on {beat.host} has fallen silent.")
-        return Progress("running") if self.orders() else Progress("queued", detail="waiting for all hosts")
+            return Progress("ended", Exit.FAILED, f"{HOST_LOST}{beat.host} has fallen silent.")
+        if not orders:
+            return Progress("queued", detail="waiting for all hosts")
+        gone = [beat.host for process in sorted(self.gone())[:4] if (beat := self.beat(process))]
+        return Progress("running", detail=f"without {', '.join(gone)}" if gone else "")
 
     def request_stop(self, reason: str = BY_USER) -> None:
         if self.stop_reason() not in (BY_USER, reason):
@@ -108,6 +120,15 @@ class Board:
 
     def present(self) -> set[int]:
         return set(map(int, self._names("beats")))
+
+    def mark_gone(self, process: int) -> None:
+        self._write(f"gone/{process}", time.time())
+
+    def mark_back(self, process: int) -> None:
+        self._retried(lambda: fresh(self.path / f"gone/{process}").unlink(missing_ok=True))
+
+    def gone(self) -> set[int]:
+        return set(map(int, self._names("gone")))
 
     def post_report(self, attempt: int, report: Report, tail: str) -> None:
         self._write(f"reports/{attempt}/{report.name}", tail)

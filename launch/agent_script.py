@@ -1,10 +1,12 @@
 """Bash that puts a snapshot on a host and starts the agent there. Each piece expects `set -eo pipefail`."""
 
+import dataclasses
+import json
 import os
 import shlex
 from collections.abc import Sequence
 
-from .agent import JOIN_SECONDS, SILENCE_SECONDS
+from .agent_lead import JOIN_SECONDS
 from .job import Job
 
 _CACHE = "${XDG_CACHE_HOME:-$HOME/.cache}/meshrun"
@@ -37,18 +39,18 @@ def agent_arguments(
     port: int | None = None,
     hosts: Sequence[str] = (),
     join_seconds: float = JOIN_SECONDS,
-    silence_seconds: float = SILENCE_SECONDS,
+    slices: bool = False,
     on_end: str | None = None,
 ) -> list[str]:
     """For `start_script`. `Plan` explains the options."""
     options = {
         "run-dir": job.run_dir,
         "processes": job.processes,
-        "max-restarts": job.restart.max_restarts,
-        "first-delay": job.restart.first_delay,
-        "longest-delay": job.restart.longest_delay,
+        "restart": json.dumps(dataclasses.asdict(job.restart)),
         "join-seconds": join_seconds,
-        "silence-seconds": silence_seconds,
+        # A host that is wrongly given up for lost costs a job that can shrink only a restart.
+        "silence-seconds": 20 if job.restart.smaller else 60,
+        "slices": slices or None,
         "port": port,
         "hosts": " ".join(hosts) or None,
         "on-end": on_end,
@@ -60,7 +62,7 @@ def start_script(job: Job, arguments: Sequence[str]) -> str:
     """Reads `secrets_input(job)` from standard input, starts the agent detached, and returns at once.
 
     The snapshot must be unpacked, and these set: MESHRUN_LAUNCH, from `new_launch` and the same on every host;
-    MESHRUN_PROCESS; and MESHRUN_ADDRESS, unless the others reach process 0 by its host name.
+    MESHRUN_PROCESS; and MESHRUN_ADDRESS, unless the others reach the host by its name.
     """
     return f"""\
 export MESHRUN_LAUNCH MESHRUN_PROCESS MESHRUN_ADDRESS

@@ -48,6 +48,10 @@ class Kubernetes(Launcher[KubernetesSettings]):
     def devices(self) -> int | None:
         return self.processes * pods_of(self.settings).devices or None
 
+    @property
+    def group(self) -> None:
+        return None
+
     def check(self, job: Job) -> list[str]:
         s = self.settings
         for flag, text, (pattern, rule) in self._names(job):

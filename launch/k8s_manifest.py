@@ -147,8 +147,11 @@ class Manifest:
 
     def _environment(self) -> list[Object]:
         leader = f"{self.name}{'-slice-0' * (self.pods.kind == 'jobset')}-0.{self.name}"
-        values = self.job.worker_environment(0, f"{leader}:{_PORT}")
-        del values["MESHRUN_PROCESS"]
+        values = {
+            **self.job.environment,
+            "MESHRUN_COORDINATOR": f"{leader}:{_PORT}",
+            "MESHRUN_PROCESSES": str(self.job.processes),
+        }
         # An image is built to suit, and a pod that installed its own packages would do so at every restart.
         if b"meshrun_site_python=''\n" in self.job.snapshot.files.get("setup.sh", b""):
             values.setdefault("MESHRUN_PYTHON", "python3")

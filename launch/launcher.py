@@ -39,6 +39,11 @@ class Launcher[S: Section](ABC):
         """Of all processes together, where the settings tell."""
         return None
 
+    @property
+    def group(self) -> int | None:
+        """How many processes the job loses together when it shrinks. None if it cannot."""
+        return 1
+
     def check(self, job: Job) -> list[str]:
         """Raises InputError for what the scheduler would refuse, and returns warnings. Creates nothing."""
         return []

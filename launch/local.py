@@ -1,7 +1,6 @@
 """Processes on this machine, supervised by the command that starts them."""
 
 import contextlib
-import dataclasses
 import os
 import shlex
 import socket
@@ -15,9 +14,11 @@ from ..configs.errors import InputError
 from ..configs.paths import user_cache
 from ..configs.section import Section, Size
 from ..journal import Journal, RunFolder
-from .job import Job, Restart
+from ..journal.claim import living_process
+from .job import Job, worker_environment
 from .launcher import Handle, Launcher, Progress
 from .processes import free_port
+from .restarts import Restart
 from .supervise import log_path, supervise
 
 
@@ -36,12 +37,10 @@ class Local(Launcher[LocalSettings]):
         return self.settings.processes
 
     def render(self, job: Job) -> str:
-        coordinator, lines = (
-            f"127.0.0.1:{free_port()}",
-            ["#!/usr/bin/env bash", "trap 'kill -KILL $(jobs -p) 2>/dev/null' EXIT"],
-        )
+        coordinator = f"127.0.0.1:{free_port()}"
+        lines = ["#!/usr/bin/env bash", "trap 'kill -KILL $(jobs -p) 2>/dev/null' EXIT"]
         for process in range(job.processes):
-            variables = job.worker_environment(process, coordinator)
+            variables = {**job.environment, **worker_environment(process, range(job.processes), coordinator)}
             lines.append(
                 shlex.join(["env", *(f"{k}={v}" for k, v in variables.items()), *_command(job)]) + " &"
             )
@@ -60,7 +59,7 @@ class Local(Launcher[LocalSettings]):
     def run(self, job: Job, handle: Handle) -> int:
         def record(restart: Restart) -> None:
             with Journal(RunFolder(job.run_dir)) as journal:
-                journal.event("restart", **dataclasses.asdict(restart))
+                journal.event("restart", **restart._asdict())
 
         status = supervise(job, _command(job), Path(handle["logs"]), record)
         Path(handle["logs"], "status").write_text(str(int(status)))
@@ -69,7 +68,7 @@ class Local(Launcher[LocalSettings]):
     def progress(self, handle: Handle, seconds: float) -> Progress:
         if handle["host"] != socket.gethostname():
             return Progress("unknown", detail=f"launched on {handle['host']}")
-        alive = _supervisor(handle)
+        alive = living_process(handle["pid"], handle["born"])
         with contextlib.suppress(FileNotFoundError, ValueError):
             return Progress("ended", int(Path(handle["logs"], "status").read_text()))
         return Progress("running") if alive else Progress("ended", 1, "the launcher was killed")
@@ -81,22 +80,13 @@ class Local(Launcher[LocalSettings]):
 
     def stop(self, handle: Handle) -> None:
         _check_here(handle)
-        if supervisor := _supervisor(handle):
+        if supervisor := living_process(handle["pid"], handle["born"]):
             supervisor.terminate()
 
 
 def _command(job: Job) -> list[str]:
     folder = job.snapshot.unpack(user_cache() / "snapshots")
     return ["env", f"MESHRUN_PYTHON={sys.executable}", "bash", str(folder / "start.sh"), *job.arguments]
-
-
-def _supervisor(handle: Handle) -> psutil.Process | None:
-    with contextlib.suppress(psutil.Error):
-        process = psutil.Process(handle["pid"])
-        # Its number may since have gone to another process.
-        if abs(process.create_time() - handle["born"]) < 2 and process.status() != psutil.STATUS_ZOMBIE:
-            return process
-    return None
 
 
 def _check_here(handle: Handle) -> None:

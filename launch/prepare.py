@@ -8,11 +8,12 @@ from collections.abc import Iterator, Sequence
 
 import yaml
 
-from ..configs import RunConfig
+from ..configs import InputError, RunConfig
 from ..configs.loading import config_from, read_tree
 from ..configs.paths import as_path
-from .job import Job, RestartPolicy
+from .job import Job
 from .launcher import Launcher
+from .restarts import RestartPolicy
 from .site import Site, looks_secret
 from .snapshot import SNAPSHOT_CONFIG, take_snapshot
 
@@ -45,6 +46,26 @@ def make_job(
         secrets=secrets,
         restart=restart,
     )
+
+
+def smaller_sizes(config: RunConfig, launcher: Launcher, fewest: int, devices: int | None) -> tuple[int, ...]:
+    """The numbers of processes, down to `fewest`, that suit the batch and the model."""
+    most, group = launcher.processes, launcher.group
+    if not group:
+        raise InputError(
+            "--min-processes: this scheduler replaces a lost host by itself. Leave the flag out."
+        )
+    if fewest > most:
+        raise InputError(f"--min-processes {fewest} is more than the job's {most} processes.")
+    each = devices // most if devices else 0
+    sizes = [n for n in range(most - group, fewest - 1, -group) if config.works_on(n, n * each)]
+    if fewest < most and not sizes:
+        slices = f", in whole slices of {group}," * (group > 1)
+        raise InputError(
+            f"--min-processes {fewest}: no number of processes below {most}{slices} suits mesh={config.mesh} "
+            f"and data.batch_size={config.data.batch_size}. Set an axis of the mesh to -1, or allow fewer."
+        )
+    return tuple(sizes)
 
 
 def _absolute_paths(config: RunConfig) -> Iterator[str]:

@@ -9,15 +9,52 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import IO
 
-from ..configs.errors import InputError
+import psutil
+
+from ..configs.errors import Exit, InputError
 
 POLL_SECONDS = 0.01
 
-type Start = Callable[..., subprocess.Popen[bytes]]
+FROZEN_SECONDS = 5.0  # Less than JAX gives a heartbeat, so that the blame falls on the right process.
+
+
+class Worker(subprocess.Popen[bytes]):
+    _stopped_at: float | None = None
+
+    def status(self) -> int | None:
+        """As `poll`, but a process that stays stopped has ended, of SIGSTOP: its own watchdog is stopped too."""
+        if self.poll() is not None:
+            return self.returncode
+        if psutil.Process(self.pid).status() != psutil.STATUS_STOPPED:
+            self._stopped_at = None
+            return None
+        self._stopped_at = self._stopped_at or time.monotonic()
+        if time.monotonic() - self._stopped_at < FROZEN_SECONDS:
+            return None
+        for number in (signal.SIGUSR2, signal.SIGCONT):  # It dumps its stacks.
+            self.send_signal(number)
+        time.sleep(0.2)
+        self.kill()
+        self.wait()
+        self.returncode = -signal.SIGSTOP
+        return self.returncode
+
+
+def how_it_ended(status: int) -> str:
+    if status == -signal.SIGSTOP:
+        return f"was frozen for {FROZEN_SECONDS:g} s"
+    if status < 0:
+        return f"died of signal {-status} ({signal.strsignal(-status)})"
+    return f"exited with status {status}"
+
+
+def is_cause(status: int | None) -> bool:
+    """Any other failure may be the echo of an earlier one."""
+    return status in (Exit.BAD_INPUT, -signal.SIGKILL, -signal.SIGSTOP)
 
 
 @contextlib.contextmanager
-def process_group() -> Iterator[Start]:
+def process_group() -> Iterator[Callable[..., Worker]]:
     """Gives `start(command, added environment, log)`. What it starts dies when the block or this process ends.
 
     The group's leader waits for its stdin to close, which even `kill -9` of the launcher brings about. It
@@ -25,16 +62,16 @@ def process_group() -> Iterator[Start]:
     """
     script = "trap '' HUP INT TERM; read _; kill -s KILL 0"
     leader = subprocess.Popen(["/bin/sh", "-c", script], stdin=subprocess.PIPE, process_group=0)
-    workers: list[subprocess.Popen[bytes]] = []
+    workers: list[Worker] = []
 
     def start(
         command: Sequence[str],
         environment: Mapping[str, str],
         log: IO[bytes] | None,
         keep_stdout: bool = False,
-    ) -> subprocess.Popen[bytes]:
+    ) -> Worker:
         try:
-            worker = subprocess.Popen(
+            worker = Worker(
                 command,
                 env={**os.environ, **environment},
                 stdin=subprocess.DEVNULL,

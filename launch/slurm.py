@@ -109,6 +109,7 @@ class Slurm(Launcher[SlurmSettings]):
                 "worker": worker,
                 "srun_options": srun_options,
                 "max_restarts": str(job.restart.max_restarts),
+                "sizes": [*map(str, [s.nodes, *job.restart.smaller])] if job.restart.smaller else [],
                 "logs": str(self._logs(job)),
             },
             # A container cannot mount a folder that isn't there yet.
@@ -171,7 +172,7 @@ class Slurm(Launcher[SlurmSettings]):
         s = self.settings
         values = {
             "job-name": job.name,
-            "nodes": s.nodes,
+            "nodes": f"{min(job.restart.smaller)}-{s.nodes}" if job.restart.smaller else s.nodes,
             "ntasks-per-node": 1,
             # Requested for the node and not for the task, so that the one task sees them all.
             "gres": ":".join(filter(None, ["gpu", s.gpu_type, str(s.gpus)])) if s.gpus else None,

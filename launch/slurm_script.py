@@ -25,14 +25,37 @@ export MESHRUN_COORDINATOR=$first_node:$port
 # Some versions of srun don't inherit this from sbatch.
 [[ -z ${SLURM_CPUS_PER_TASK-} ]] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
 
+# With `sizes`, largest first, Slurm gives what nodes it can, and the job uses the most that suit it.
+tasks=$SLURM_JOB_NUM_NODES larger=
+for size in "${sizes[@]}"; do
+  ((size <= tasks)) && tasks=$size && break
+  larger=$size
+done
+grow() { # Saves and requeues once enough nodes are idle, but not twice for the same ones.
+  while sleep "${MESHRUN_GROW_SECONDS:-60}"; do
+    idle=$(sinfo --noheader --Node --responding --states=idle --partition="$SLURM_JOB_PARTITION" --format='%N %t' |
+      awk '$2 == "idle" { print $1 }')
+    (($(wc -w <<<"$idle") + SLURM_JOB_NUM_NODES >= larger)) && [[ $idle != "$(cat "$logs/idle")" ]] || continue
+    echo "$idle" >"$logs/idle"
+    exec scancel --signal=TERM "$SLURM_JOB_ID"
+  done
+}
+if [[ $larger ]]; then
+  touch "$logs/idle"
+  grow &
+  trap "kill $! 2>/dev/null" EXIT
+else
+  rm -f "$logs/idle"
+fi
+
 task='
   trap : TERM  # Slurm signals the worker too.
   echo started
   MESHRUN_PROCESS=$SLURM_PROCID MESHRUN_PROCESSES=$SLURM_NTASKS "$@" >>"$logs/$SLURM_PROCID.log" 2>&1
   echo "ended $? process $SLURM_PROCID on $SLURMD_NODENAME"
 '
-exec 3< <(exec srun --export=ALL --kill-on-bad-exit=1 --cpu-bind=none "${srun_options[@]}" \
-  bash -c "$task" task "${worker[@]}" </dev/null)
+exec 3< <(exec srun --export=ALL --kill-on-bad-exit=1 --cpu-bind=none --nodes="$tasks" --ntasks="$tasks" \
+  "${srun_options[@]}" bash -c "$task" task "${worker[@]}" </dev/null)
 srun=$!
 while read -r -u 3 event code who; do
   case $event:$code in
@@ -43,7 +66,7 @@ while read -r -u 3 event code who; do
     ended:*) [[ $detail ]] || { status=$code detail="$who exited with status $code"; kill $srun; } ;;
   esac
 done
-[[ $detail ]] || ((ended == SLURM_NTASKS)) || status=1 detail="srun lost a task; see $logs.out"
+[[ $detail ]] || ((ended == tasks)) || status=1 detail="srun lost a task; see $logs.out"
 # A worker that SIGTERM kills was still starting up.
 ((stopped && status == 143)) && status=75 detail=
 record
@@ -52,8 +75,10 @@ record
 # Requeueing would bring a cancelled job back. One that is being pre-empted is Slurm's to requeue.
 [[ $(squeue --noheader --jobs="$SLURM_JOB_ID" --format=%T) == RUNNING ]] || exit $status
 if ((status != 75)); then
-  echo "$detail" >>"$logs/failures"
-  (($(wc -l <"$logs/failures") <= max_restarts)) || exit $status
+  # Only failures since the latest checkpoint count.
+  saved="[$(grep -sax 'Saved step [0-9]*\.' "$logs/0.log" | sort -k3n | tail -n 1)]"
+  echo "$saved $detail" >>"$logs/failures"
+  (($(grep -cF "$saved" "$logs/failures") <= max_restarts)) || exit $status
 fi
 ((stopped)) || scontrol requeue "$SLURM_JOB_ID"
 exit $status

@@ -140,6 +140,7 @@ class Ssh(Launcher[SshSettings]):
                 job, port=settings.port, hosts=settings.hosts, join_seconds=_JOIN_SECONDS
             ),
             abandon=_python("abandon", job.run_dir),
+            await_gone=_python("await_gone", job.run_dir),
         )
 
 
@@ -152,6 +153,18 @@ def record(settings: str, run_dir: str, launch: str) -> None:
 def abandon(run_dir: str, launch: str) -> None:
     """For the script, when it has started some agents and cannot start the rest."""
     Board(run_dir, launch).end(Outcome(Exit.FAILED, "The launch failed."))
+
+
+def await_gone(run_dir: str, launch: str) -> None:
+    """For the script, which then tries to bring them back."""
+    board, began = Board(run_dir, launch, patience=_JOIN_SECONDS), time.monotonic()
+    while (state := board.progress().state) != "ended":
+        if gone := board.gone():
+            return print(*gone)
+        if state == "queued" and time.monotonic() - began > 2 * _JOIN_SECONDS:
+            break
+        time.sleep(5 * board.poll_seconds)
+    sys.exit(1)
 
 
 def _python(function: str, *arguments: str) -> list[str]:

@@ -37,6 +37,18 @@ everywhere() {
 }
 """
 
+_KEEPER = """\
+# For as long as this machine stays up, a host that is back gets a new agent, and the job grows again.
+(
+  trap '' HUP INT
+  while gone=$(await_gone); do
+    for process in $gone; do
+      on "$process" check true && on "$process" prepare archive && on "$process" start secrets || :
+    done
+    sleep 10
+  done
+) </dev/null >/dev/null 2>&1 &"""
+
 
 def ssh_script(
     job: Job,
@@ -49,8 +61,11 @@ def ssh_script(
     port: int | None,
     agent_arguments: Sequence[str],
     abandon: Sequence[str],
+    await_gone: Sequence[str],
 ) -> str:
-    """Its argument names the launch. `abandon`, given that name too, ends the agents that have started."""
+    """Its argument names the launch. Given that name too, `abandon` ends the agents that have started, and
+    `await_gone` prints the processes whose agents are gone, or fails once the job has ended.
+    """
     shared = not is_remote(job.run_dir)
     board = f"{shlex.quote(job.run_dir)}/agents"
     unshared = f"{job.run_dir} is not the launching machine's folder. Use gs:// or storage that all mount."
@@ -84,6 +99,8 @@ def ssh_script(
             _function("abandon", f'{shlex.join(abandon)} "$launch"') + "trap abandon EXIT",
             "everywhere start secrets 'Cannot start an agent on'",
             "trap - EXIT",
+            *[_function("await_gone", f'{shlex.join(await_gone)} "$launch"') + _KEEPER]
+            * bool(job.restart.smaller),
             "",
         ]
     )
@@ -99,10 +116,9 @@ def _port_check(port: int) -> str:
     return f"if ((MESHRUN_PROCESS == 0)) && {listening}; then echo 'Port {port} is in use.'; exit 1; fi"
 
 
-def _address(given: str | None) -> str:
-    if given:
-        return f"MESHRUN_ADDRESS={given}"
-    return """\
+def _address(of_the_first: str | None) -> str:
+    given = f"\n((MESHRUN_PROCESS)) || MESHRUN_ADDRESS={of_the_first}" if of_the_first else ""
+    return f"""\
 # An alias means nothing to the other hosts, so they use the address at which this login arrived.
 read -r _ _ MESHRUN_ADDRESS _ <<<"$SSH_CONNECTION"
-case $MESHRUN_ADDRESS in 127.* | ::1) MESHRUN_ADDRESS= ;; esac"""
+case $MESHRUN_ADDRESS in 127.* | ::1) MESHRUN_ADDRESS= ;; esac{given}"""

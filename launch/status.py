@@ -7,6 +7,7 @@ import yaml
 from ..configs.errors import Exit, InputError
 from ..journal import RunFolder
 from ..journal.faults import first_fault
+from ..journal.ledger import read_ledger
 from ..journal.lines import last_rows
 from .record import Launch, load_launch
 
@@ -27,7 +28,8 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
     fault = first_fault(folder, since=started) if state in ("failed", "unknown") else None
 
     last = metrics[-1] if metrics else {}
-    step = max(last.get("step", 0), events[-1].get("step", 0) if events else 0)
+    stop = events[-1]["step"] if events and events[-1]["event"] in ("stop", "end") else 0
+    step, ledger = max(last.get("step", 0), stop), read_ledger(folder) or {}
     steps = yaml.safe_load(folder.config_path.read_bytes())["run"]["steps"] if folder.holds_run() else None
     return {
         "state": state,
@@ -39,6 +41,10 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
         "tokens_per_s": last.get("tokens_per_s"),
         "mfu": last.get("mfu"),
         "seconds_left": max(steps - step, 0) * last["step_seconds"] if steps and last else None,
+        "goodput": ledger.get("goodput"),
+        "restarts": max(ledger.get("restarts", 0), sum(each["event"] == "restart" for each in events)),
+        "seconds": ledger.get("seconds", {}),
+        "slow_hosts": ledger.get("slow_hosts", []),
         "fault": fault and fault._asdict(),
     }
 
@@ -51,6 +57,5 @@ def _state(launch: Launch | None, events: list[dict[str, Any]]) -> tuple[str, st
     if progress.state == "unknown":
         current = bool(events) and events[-1]["time"] > launch.time
         return by_events if current else "unknown", progress.detail or "the scheduler did not answer in time"
-    return _BY_STATUS.get(
-        progress.status, "failed"
-    ) if progress.state == "ended" else progress.state, progress.detail
+    state = _BY_STATUS.get(progress.status, "failed") if progress.state == "ended" else progress.state
+    return state, progress.detail

@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -13,8 +12,19 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 from ..configs.errors import Exit
-from .job import Job, Restart
-from .processes import POLL_SECONDS, free_port, process_group, stop_requests, wait_until
+from ..journal import RunFolder
+from .job import Job, worker_environment
+from .processes import (
+    POLL_SECONDS,
+    Worker,
+    free_port,
+    how_it_ended,
+    is_cause,
+    process_group,
+    stop_requests,
+    wait_until,
+)
+from .restarts import Restart, Tally, saved_step
 
 _BAD_INPUT_SECONDS = 5.0
 _TAIL_BYTES = 16 * 1024
@@ -28,9 +38,7 @@ class _Ending(NamedTuple):
     output: str = ""
 
     def __str__(self) -> str:
-        if self.status < 0:
-            return f"process {self.process} died of signal {-self.status} ({signal.strsignal(-self.status)})"
-        return f"process {self.process} exited with status {self.status}"
+        return f"process {self.process} {how_it_ended(self.status)}"
 
 
 def supervise(
@@ -38,28 +46,24 @@ def supervise(
 ) -> Exit:
     """Waits for the job, and returns its exit status. Call it from the main thread.
 
-    Process 0's output shows as it comes, and another's if it is the first to fail. SIGTERM
+    The first process's output shows as it comes, and another's if it is the first to fail. SIGTERM
     or SIGINT tells the workers to save and stop, and a second one kills them. No worker is alive while
     `on_restart` runs, so it may write to the run's journal.
     """
-    failures = 0
+    folder = RunFolder(job.run_dir)
+    tally = Tally(step=saved_step(folder))
     with stop_requests() as stops:
         for attempt in itertools.count(1):
-            ending = _attempt(job, command, logs, stops)
+            ending = _attempt(job, command, logs, stops, lambda: tally.members(job.processes, job.restart))
             print(ending.output, end="", file=sys.stderr, flush=True)
             if ending.status in (Exit.FINISHED, Exit.BAD_INPUT):
                 return Exit(ending.status)
-            # A worker that SIGTERM kills is still starting up, and has nothing to save.
-            if stops and ending.status in (Exit.START_AGAIN, -signal.SIGTERM):
+            if stops and ending.status == Exit.START_AGAIN:
                 break
-            failures += ending.status != Exit.START_AGAIN
-            if stops or failures > job.restart.max_restarts:
-                _say(
-                    f"{ending}. "
-                    + ("Stopped without saving." if stops else f"Attempt {attempt} was the last.")
-                )
+            delay = tally.delay_after(ending.process, ending.status, job.restart, folder)
+            if stops or delay is None:
+                _say(f"{ending}. " + ("Stopped without saving." if stops else job.restart.giving_up))
                 return Exit.FAILED
-            delay = job.restart.delay(0 if ending.status == Exit.START_AGAIN else failures)
             _say(f"{ending}. Starting again in {delay:g} s.")
             if on_restart:
                 on_restart(Restart(attempt, ending.process, ending.status, delay))
@@ -69,25 +73,28 @@ def supervise(
     return Exit.START_AGAIN
 
 
-def _attempt(job: Job, command: Sequence[str], folder: Path, stops: list[int]) -> _Ending:
-    coordinator = f"127.0.0.1:{free_port()}"
+def _attempt(
+    job: Job, command: Sequence[str], folder: Path, stops: list[int], usable: Callable[[], list[int]]
+) -> _Ending:
+    coordinator, members = f"127.0.0.1:{free_port()}", usable()
+    first = members[0]
+    if len(members) < job.processes:
+        _say(f"Going on with {len(members)} of {job.processes} processes.")
     with contextlib.ExitStack() as stack:
-        logs = [
-            stack.enter_context(log_path(folder, process).open("a+b")) for process in range(job.processes)
-        ]
-        starts = [log.tell() for log in logs]
-        stack.enter_context(_echo(log_path(folder, 0), starts[0]))
+        logs = {host: stack.enter_context(log_path(folder, host).open("a+b")) for host in members}
+        starts = {host: log.tell() for host, log in logs.items()}
+        stack.enter_context(_echo(log_path(folder, first), starts[first]))
         start = stack.enter_context(process_group())
-        workers = []
-        for process, log in enumerate(logs):
-            environment = {**job.secrets, **job.worker_environment(process, coordinator)}
-            workers.append(start(command, environment, log, keep_stdout=process == 0))
-        process, status = _watch(workers, stops)
+        workers = {}
+        for host, log in logs.items():
+            environment = {**job.secrets, **job.environment, **worker_environment(host, members, coordinator)}
+            workers[host] = start(command, environment, log, keep_stdout=host == first)
+        process, status = _watch(workers, stops, may_grow=lambda: len(usable()) > len(members))
         if status == Exit.BAD_INPUT:
             # All usually refuse the same input, and the user should read the reason once.
-            wait_until(lambda: workers[0].poll() is not None, _BAD_INPUT_SECONDS)
-            process = 0 if workers[0].poll() == Exit.BAD_INPUT else process
-        if status in (Exit.FINISHED, Exit.START_AGAIN) or process == 0:
+            wait_until(lambda: workers[first].poll() is not None, _BAD_INPUT_SECONDS)
+            process = first if workers[first].poll() == Exit.BAD_INPUT else process
+        if status in (Exit.FINISHED, Exit.START_AGAIN) or process == first:
             return _Ending(process, status)
         lines = _tail(logs[process], starts[process])
         return _Ending(process, status, "".join(f"[process {process}] {line}\n" for line in lines))
@@ -119,22 +126,22 @@ def _echo(path: Path, start: int) -> Iterator[None]:
         thread.join()
 
 
-def _watch(workers: list[subprocess.Popen[bytes]], stops: list[int]) -> tuple[int, int]:
+def _watch(workers: dict[int, Worker], stops: list[int], may_grow: Callable[[], bool]) -> tuple[int, int]:
     """The first process to fail and its status, or the highest status once all have ended in good order."""
     told = 0
     while True:
-        statuses = [worker.poll() for worker in workers]
-        ended = {process: status for process, status in enumerate(statuses) if status is not None}
+        ended = {host: status for host, worker in workers.items() if (status := worker.status()) is not None}
         if failed := [item for item in ended.items() if item[1] not in (Exit.FINISHED, Exit.START_AGAIN)]:
-            # Of failures seen together, a refusal or a kill is the cause, and the rest are its echoes.
-            return min(failed, key=lambda item: (item[1] != Exit.BAD_INPUT, item[1] > 0))
+            process, status = min(failed, key=lambda item: (not is_cause(item[1]), item[1] > 0))
+            # A worker that our SIGTERM kills is still starting up, and has nothing to save.
+            return process, Exit.START_AGAIN if told and status == -signal.SIGTERM else status
         if len(ended) == len(workers):
             return max(ended.items(), key=lambda item: item[1])
-        if len(stops) > told:
+        if max(len(stops), may_grow()) > told:
             told += 1
-            for worker in workers:
+            for worker in workers.values():
                 worker.send_signal(signal.SIGTERM if told == 1 else signal.SIGKILL)
-        time.sleep(POLL_SECONDS)
+        time.sleep(2 * POLL_SECONDS)
 
 
 def _tail(log: IO[bytes], start: int) -> list[str]:

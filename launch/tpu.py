@@ -38,6 +38,10 @@ class Tpu(Launcher[TpuSettings]):
         cluster = Pod(self.settings, "").cluster
         return cluster.chips * cluster.chip.devices
 
+    @property
+    def group(self) -> int:
+        return Pod(self.settings, "").workers
+
     def check(self, job: Job) -> list[str]:
         warnings = []
         if not is_remote(job.run_dir):

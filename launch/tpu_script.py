@@ -20,13 +20,14 @@ while IFS= read -r -d '' secret; do export "$secret"; done
 
 
 def agent_script(pod: Pod, job: Job) -> str:
-    # Host 0 lets a living supervisor act first, which could not tell this deletion from the user's.
+    # The leading host lets a living supervisor act first, which could not tell this deletion from the user's.
     on_end = f"sleep {4 * pod.settings.poll_seconds:g}; {_release(pod)}"
-    return "set -eo pipefail\n" + start_script(job, agent_arguments(job, on_end=on_end))
+    return "set -eo pipefail\n" + start_script(job, agent_arguments(job, slices=True, on_end=on_end))
 
 
 def launch_script(pod: Pod, job: Job, archive: str) -> str:
     ssh = " ".join(f'"{word}"' if "$" in word else word for word in pod.ssh("$node", "$worker", "$command"))
+    address = shlex.join(pod.describe_node("$node", ADDRESS)).replace("'$node'", '"$node"')
     secrets = "".join(f"  printf '%s\\0' \"{name}=${name}\"\n" for name in job.secrets) or "  :\n"
     return f"""\
 #!/usr/bin/env bash
@@ -48,8 +49,9 @@ on_host() {{
 on_every_host() {{ # Runs $2 with the output of $1.
   local process=0 children=()
   for node in {" ".join(pod.nodes)}; do
+    address=$({address})
     for worker in {{0..{pod.workers - 1}}}; do
-      "$1" | on_host "$node" "$worker" "MESHRUN_PROCESS=$process; $2" &
+      "$1" | on_host "$node" "$worker" "MESHRUN_PROCESS=$process MESHRUN_ADDRESS=$address; $2" &
       children+=($!) process=$((process + 1))
     done
   done
@@ -65,10 +67,9 @@ until state=$(standing); [[ $state == ACTIVE* ]]; do
   sleep {pod.settings.poll_seconds:g}
 done
 
-address=$({shlex.join(pod.describe_node(pod.nodes[0], ADDRESS))})
 for node in {" ".join(pod.nodes)}; do on_host "$node" 0 true </dev/null; done # Hands each slice the SSH key.
 on_every_host snapshot_and_secrets "$install"
-on_every_host secrets "MESHRUN_LAUNCH=$(date -u +%Y%m%d-%H%M%S)-$$ MESHRUN_ADDRESS=$address; $start"
+on_every_host secrets "MESHRUN_LAUNCH=$(date -u +%Y%m%d-%H%M%S)-$$; $start"
 trap - EXIT
 """
 

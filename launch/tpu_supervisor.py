@@ -7,17 +7,20 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from ..configs.errors import Exit, RunError
 from ..configs.paths import Path, as_path, user_cache
 from ..configs.storage import fresh, write_atomically
-from .agent import JOIN_SECONDS
-from .agent_board import BY_USER, Beat, Board, Outcome, new_launch
+from ..journal import RunFolder
+from .agent_board import BY_USER, HOST_LOST, Beat, Board, Outcome, new_launch
+from .agent_lead import JOIN_SECONDS
 from .agent_script import log_file, secrets_input
 from .gcloud import ADDRESS, Pod, Resource, described, gcloud
 from .job import Job
+from .restarts import Tally, saved_step
 from .tpu_script import agent_script, install_script
 
 _BEAT_SECONDS = 30
@@ -100,11 +103,13 @@ class Supervisor:
             # An earlier launch's, whose host 0 may be about to delete the slice under us.
             self._give_up_slice(Outcome(Exit.FAILED))
             self._note("", agents="")
-        failures, replacing = 0, False
+        folder, replacing = RunFolder(self.job.run_dir), False
+        tally = Tally(step=saved_step(folder))
         while True:
             outcome, lost = self._one_slice(replacing)
-            failures += outcome.status != Exit.START_AGAIN
-            if not lost or not self.state.ours or failures > self.job.restart.max_restarts:
+            if not lost or not self.state.ours:
+                return outcome
+            if tally.delay_after(0, outcome.status, self.job.restart, folder) is None:
                 return outcome
             self._give_up_slice(outcome)
             self._note(f"{outcome.detail} Asking for another slice.", agents="")
@@ -138,10 +143,8 @@ class Supervisor:
                 return (agents and agents.outcome()) or Outcome(
                     Exit.FAILED, f"Someone deleted {name}."
                 ), False
-            if (
-                ended
-            ):  # They name an agent, rather than a process, when a host has shut down or fallen silent.
-                return ended, ended.detail.startswith("The agent on ")
+            if ended:
+                return ended, ended.detail.startswith(HOST_LOST)
             if agents and time.time() > deadline and not agents.beat(0):
                 return Outcome(Exit.FAILED, "The first host's agent never started."), False
 
@@ -151,6 +154,7 @@ class Supervisor:
                 self._note(f"{name} is {state}")
             elif agents:
                 self._note("")
+                self._revive(agents.gone())
             elif self._start():
                 deadline = time.time() + JOIN_SECONDS
             exists |= bool(resource)
@@ -169,17 +173,15 @@ class Supervisor:
 
     def _start(self) -> bool:
         """False if the slice was lost meanwhile."""
-        pod, job, agents = self.pod, self.job, new_launch()
+        pod, everyone, agents = self.pod, range(self.job.processes), new_launch()
         self._note("installing")
         for tries_left in (2, 1, 0):
             try:
-                address = gcloud(pod.describe_node(pod.nodes[0], ADDRESS)).strip()
                 for node in pod.nodes:  # Or every connection would race to make an SSH key and hand it over.
                     gcloud(pod.ssh(node, 0, "true"))
-                self._on_every_host(install_script(job), job.snapshot.archive + secrets_input(job))
+                self._install(everyone)
                 self._note("starting", agents=agents)
-                script = f"MESHRUN_LAUNCH={agents} MESHRUN_ADDRESS={address}; {agent_script(pod, job)}"
-                self._on_every_host(script, secrets_input(job))
+                self._start_agents(everyone)
                 return True
             except RunError:
                 if self._resource().get("state", {}).get("state") != "ACTIVE":
@@ -188,15 +190,35 @@ class Supervisor:
                     raise
         return False
 
-    def _on_every_host(self, script: str, given: bytes) -> None:
-        def run(process: int, host: tuple[str, int]) -> None:
+    def _revive(self, processes: Collection[int]) -> None:
+        for process in processes:
+            with contextlib.suppress(RunError):  # It is not back yet.
+                self._install([process])
+                self._start_agents([process])
+
+    def _install(self, processes: Collection[int]) -> None:
+        scripts = dict.fromkeys(processes, install_script(self.job))
+        self._on_hosts(scripts, self.job.snapshot.archive + secrets_input(self.job))
+
+    def _start_agents(self, processes: Collection[int]) -> None:
+        """Only a slice's first host ever coordinates, so its address serves for the slice."""
+        pod, script = self.pod, f"MESHRUN_LAUNCH={self.state.agents}; {agent_script(self.pod, self.job)}"
+        nodes = {process: pod.nodes[process // pod.workers] for process in processes}
+        addresses = {node: gcloud(pod.describe_node(node, ADDRESS)).strip() for node in {*nodes.values()}}
+        scripts = {process: f"MESHRUN_ADDRESS={addresses[node]}; {script}" for process, node in nodes.items()}
+        self._on_hosts(scripts, secrets_input(self.job))
+
+    def _on_hosts(self, scripts: dict[int, str], given: bytes) -> None:
+        hosts = self.pod.hosts
+
+        def run(process: int) -> None:
             try:
-                gcloud(self.pod.ssh(*host, f"MESHRUN_PROCESS={process}; {script}"), given)
+                gcloud(self.pod.ssh(*hosts[process], f"MESHRUN_PROCESS={process}; {scripts[process]}"), given)
             except RunError as error:
-                raise RunError(f"On worker {host[1]}, {error}") from None
+                raise RunError(f"On worker {hosts[process][1]}, {error}") from None
 
         with ThreadPoolExecutor(_CONNECTIONS) as pool:
-            list(pool.map(run, range(self.job.processes), self.pod.hosts))
+            list(pool.map(run, scripts))
 
     def _give_up_slice(self, outcome: Outcome) -> None:
         if self.state.agents:  # On a slice that stays, agents must not.

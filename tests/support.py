@@ -100,3 +100,7 @@ def wait_for(condition, seconds=120):
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.01)
     return result
+
+
+def events(run, name):
+    return [event for event in rows(run / "events.jsonl") if event["event"] == name]

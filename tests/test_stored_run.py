@@ -5,6 +5,8 @@ import shutil
 import numpy as np
 
 from meshrun.configs import load_config
+from meshrun.journal import RunFolder
+from meshrun.launch.status import run_status
 from meshrun.trainer import train
 from tests.support import ROOT
 
@@ -15,3 +17,9 @@ def test_a_run_of_format_1_resumes_as_it_first_went_on(tmp_path, monkeypatch):
     overrides = ["run.steps=5", "data.train=text.txt"]
     _, metrics = train(load_config("run/config.yaml", overrides))
     np.testing.assert_allclose([row["loss"] for row in metrics], np.loadtxt("losses.txt"), rtol=1e-5)
+
+
+def test_the_launch_record_and_the_ledger_of_format_1_open():
+    status = run_status(RunFolder(ROOT / "tests/stored/run-v1/run"))
+    assert (status["launcher"], status["step"], status["restarts"]) == ("local", 2, 0)
+    assert 0 < status["goodput"] < 1

@@ -1,7 +1,7 @@
 """The loss over whole evaluation sets."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -14,14 +14,23 @@ from .program import Program
 
 
 def evaluate(
-    program: Program, params: Params, sets: Mapping[str, Tokens], eos_id: int, most_batches: int | None
+    program: Program,
+    params: Params,
+    sets: Mapping[str, Tokens],
+    eos_id: int,
+    most_batches: int | None,
+    on_batch: Callable[[jax.Array], None] = lambda _: None,
 ) -> dict[str, Any]:
     """`loss` and `tokens` over all sets together, and under `sets` for each."""
     data, sums = program.config.data, {}
     for name, tokens in sets.items():
         source = EvalBatches(data, tokens, eos_id)
         with feed(source.read, range(len(source))[:most_batches], program.batch, data) as batches:
-            losses = jax.device_get([program.eval_step(params, batch) for batch in batches])
+            losses = []
+            for batch in batches:
+                losses.append(program.eval_step(params, batch))
+                on_batch(losses[-1].total)
+        losses = jax.device_get(losses)
         sums[name] = math.fsum(loss.total for loss in losses), math.fsum(loss.weight for loss in losses)
     overall = _summary(*map(math.fsum, zip(*sums.values(), strict=True)))
     return overall | {"sets": {name: _summary(*pair) for name, pair in sums.items()}}

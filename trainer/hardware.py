@@ -26,6 +26,10 @@ def has_tpu() -> bool:
     return bool(nodes) and _GOOGLE in map(read, glob.glob("/sys/bus/pci/devices/*/vendor"))
 
 
+def cpu_features() -> list[str]:
+    return re.findall(r"^(?:flags|Features).*", read("/proc/cpuinfo"), re.MULTILINE)[:1]
+
+
 def gpu_view(env: Mapping[str, str], present: list[str]) -> tuple[int, str]:
     """How many GPUs a process sees, and a label that another shares only if it sees the same ones."""
     # The filters alone would not do: inside a control group, every task's first GPU is number 0.

@@ -8,6 +8,7 @@ import socket
 import sys
 import threading
 import uuid
+from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager
@@ -20,12 +21,14 @@ from . import hardware
 from .environment import configure_jax
 from .membership import Membership, find_membership, gpu_share
 
-_HEARTBEAT_SECONDS = 30
+_HEARTBEAT_SECONDS = "10"
 _JOIN_SECONDS = "900"  # One host may still be installing.
 _NOTICE_SECONDS = 20
 # The leader may be tokenising a corpus. If it dies instead, the heartbeat says so.
 _PATIENCE_MS = 7 * 24 * 3600 * 1000
-_agreements = itertools.count()
+# Agreements pair up by their order, so each thread that makes any counts its own.
+_agreements = defaultdict(itertools.count)
+_thread = threading.local()
 
 
 @functools.cache
@@ -54,6 +57,11 @@ def several() -> bool:
     return _client() is not None
 
 
+def launched() -> bool:
+    """Whether something else started this process, and may start it again."""
+    return several() or "MESHRUN_SNAPSHOT" in os.environ
+
+
 def number() -> int:
     """This process's place in the job. On TPUs `jax.process_index()` follows the wiring, and may differ."""
     return _distributed().process_id if several() else 0
@@ -65,14 +73,14 @@ def is_leader() -> bool:
 
 def barrier(name: str) -> None:
     if several():
-        _client().wait_at_barrier(f"meshrun/{next(_agreements)}/{name}", _PATIENCE_MS)
+        _client().wait_at_barrier(f"{_next_agreement()}/{name}", _PATIENCE_MS)
 
 
 def from_leader[T](value: T) -> T:
     """The leader's value, on every host. It travels as JSON, and not through the devices."""
     if not several():
         return value
-    key = f"meshrun/{next(_agreements)}"
+    key = _next_agreement()
     if is_leader():
         _client().key_value_set(key, json.dumps(value))
     return json.loads(_client().blocking_key_value_get(key, _PATIENCE_MS))
@@ -82,10 +90,29 @@ def gather[T](value: T, among: str = "all") -> list[T]:
     """In the processes' order, the values of those who name the same `among`. They travel as JSON."""
     if not several():
         return [value]
-    folder = f"meshrun/{next(_agreements)}/{among}/"
+    folder = f"{_next_agreement()}/{among}/"
     _client().key_value_set(f"{folder}{number():08}", json.dumps(value))
     barrier("gathered")
     return [json.loads(text) for _, text in sorted(_client().key_value_dir_get(folder))]
+
+
+def open_channel(name: str) -> None:
+    """From now on this thread agrees with the other hosts' threads on that channel, and not with their main ones."""
+    _thread.channel = name
+
+
+def post(topic: str, value: Any) -> None:
+    """Replaces what this process last said on a topic, and waits for nobody."""
+    _client().key_value_set(f"meshrun/posts/{topic}/{number()}", json.dumps(value), allow_overwrite=True)
+
+
+def posts(topic: str) -> dict[int, Any]:
+    found = _client().key_value_dir_get(f"meshrun/posts/{topic}/")
+    return {int(key.rpartition("/")[2]): json.loads(text) for key, text in found}
+
+
+def name() -> str:
+    return f"{socket.gethostname()} (process {number()})"
 
 
 @contextmanager
@@ -116,6 +143,17 @@ def check_shared(folder: RunFolder) -> None:
         probe.unlink()
 
 
+def _next_agreement() -> str:
+    channel = getattr(_thread, "channel", "main")
+    return f"meshrun/{channel}/{next(_agreements[channel])}"
+
+
+def _seconds(variable: str, default: str) -> int:
+    if not (text := os.environ.get(variable, default)).isdecimal():
+        raise InputError(f"{variable} is {text!r}. It must be a whole number.")
+    return int(text)
+
+
 def _membership() -> Membership | None:
     # A notebook, or a program that has begun to compute, merely inherited its surroundings.
     bridge = sys.modules.get("jax._src.xla_bridge")
@@ -129,9 +167,8 @@ def _connect(member: Membership) -> None:
     host, _, port = member.coordinator.rpartition(":")
     # By default the coordinator listens on every interface.
     loopback = host.startswith("127.") or host in ("localhost", "[::1]")
-    patience = os.environ.get("MESHRUN_JOIN_SECONDS", _JOIN_SECONDS)
-    if not patience.isdecimal():
-        raise InputError(f"MESHRUN_JOIN_SECONDS is {patience!r}. It must be a whole number.")
+    patience = _seconds("MESHRUN_JOIN_SECONDS", _JOIN_SECONDS)
+    heartbeat = _seconds("MESHRUN_HEARTBEAT_SECONDS", _HEARTBEAT_SECONDS)
     if member.process == 0:
         _check_port(host.strip("[]") if loopback else "", int(port))
     import jax
@@ -141,8 +178,8 @@ def _connect(member: Membership) -> None:
             jax.distributed.initialize(
                 *member,
                 cluster_detection_method="deactivate",
-                initialization_timeout=int(patience) + 60,
-                heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
+                initialization_timeout=patience + 60,
+                heartbeat_timeout_seconds=heartbeat,
                 coordinator_bind_address=member.coordinator if loopback else None,
             )
             joined.set_result(None)
@@ -153,10 +190,10 @@ def _connect(member: Membership) -> None:
     joined: Future[None] = Future()
     threading.Thread(target=initialize, daemon=True).start()
     peers = f"all {member.processes} processes to meet at {member.coordinator}"
-    notice = min(_NOTICE_SECONDS, int(patience) / 2)
+    notice = min(_NOTICE_SECONDS, patience / 2)
     if not wait([joined], notice).done:
         print(f"Process {member.process} is waiting up to {patience} s for {peers}.", file=sys.stderr)
-    if not wait([joined], int(patience) - notice).done:
+    if not wait([joined], patience - notice).done:
         raise RunError(
             f"Process {member.process} waited {patience} s for {peers}. Check that every one has started and "
             "can reach that address, or allow more time with MESHRUN_JOIN_SECONDS."

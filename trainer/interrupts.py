@@ -1,5 +1,6 @@
 """Turns SIGTERM and Ctrl-C into a request to save and stop, at the same step on every host."""
 
+import itertools
 import os
 import signal
 import threading
@@ -12,7 +13,7 @@ from . import hosts
 
 
 @contextmanager
-def stop_requests() -> Iterator[Callable[[int], bool]]:
+def stop_requests() -> Iterator[Callable[[], bool]]:
     """Gives a function that every host calls once a step, and that says whether to stop after it."""
     received: list[int] = []
 
@@ -27,8 +28,15 @@ def stop_requests() -> Iterator[Callable[[int], bool]]:
     numbers = [signal.SIGINT] if hosts.several() else [signal.SIGINT, signal.SIGTERM]
     may_handle = threading.current_thread() is threading.main_thread()
     previous = {number: signal.signal(number, receive) for number in numbers if may_handle}
+    turns = itertools.count()  # Not steps, which a rollback repeats.
+
+    def should_stop() -> bool:
+        return (
+            multihost_utils.reached_preemption_sync_point(next(turns)) if hosts.several() else bool(received)
+        )
+
     try:
-        yield multihost_utils.reached_preemption_sync_point if hosts.several() else lambda _: bool(received)
+        yield should_stop
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

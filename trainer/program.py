@@ -2,22 +2,28 @@
 
 import dataclasses
 import functools
+import os
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import jax
 from jaxtyping import PyTree
 
 from ..configs import RunConfig
-from ..configs.paths import Path
+from ..journal import Damaged
 from ..models.blueprint import Params
 from ..sharding.axes import rows_first
 from ..sharding.layout import Layout
-from .checkpoint.arrays import restore
+from . import hosts
+from .checkpoint.arrays import by_name, read
+from .checkpoint.audit import Audit, audit
+from .checkpoint.record import Saved
 from .compiler_options import compiler_options
 from .compute import choose_compute
 from .optimizers import state_axes
 from .placement import Place, live_form, place_tree, shardings, stored_form
+from .recovery.compile_cache import compile_once
 from .state import TrainState
 from .step import Metrics, Step
 from .tasks import Batch
@@ -46,8 +52,11 @@ class Program:
             donate_argnums=0,
             compiler_options=compiler_options(layout.device, layout.mesh.size),
         )
+        self.stored: TrainState = stored_form(self.places)
         self._forms_differ = bool(self.compute.pipeline) or config.step.offload_optimizer
-        self._to_stored = self._converter(Place.to_stored, self.places, stored_form(self.places))
+        self.to_stored = self._converter(Place.to_stored, self.places, self.stored)
+        self.to_live = self._converter(Place.to_live, self.places, self.state)
+        self.audit: Any = self._auditor(self.stored)
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Any:
         @functools.wraps(function)
@@ -60,24 +69,39 @@ class Program:
     def compile(self) -> jax.stages.Compiled:
         return self.train_step.lower(self.state, self.batch).compile()
 
-    def to_stored(self, state: TrainState) -> TrainState:
-        return self._to_stored(state) if self._forms_differ else state
+    def compile_ahead(self, audit_first: bool) -> Future[jax.stages.Compiled]:
+        """Compiles the step and the audit on a thread, while the caller reads or creates the weights."""
+        thread = ThreadPoolExecutor(1)
+        calls = {"step": (self.train_step, self.state, self.batch), "audit": (self.audit, self.stored)}
+        compiled = {
+            name: thread.submit(lambda function, *args: compile_once(function.lower(*args)), *calls[name])
+            for name in sorted(calls, reverse=not audit_first)
+        }
+        thread.shutdown(wait=False)
+        self.audit = lambda state: compiled["audit"].result()(state)
+        return compiled["step"]
 
-    def restore(self, path: Path) -> TrainState:
-        return self._restore(path, self.places)
+    def restore(self, saved: Saved) -> TrainState:
+        return self.to_live(_read_checked(saved, self.stored, self.audit))
 
-    def restore_params(self, path: Path) -> Params:
-        return self._restore(path, {"params": self.places.params})["params"]
+    def restore_params(self, saved: Saved) -> Params:
+        places = {"params": self.places.params}
+        stored = _read_checked(saved, stored_form(places), self._auditor(stored_form(places)))
+        return self._converter(Place.to_live, places, live_form(places))(stored)["params"]
 
-    def _restore(self, path: Path, places: PyTree[Place]) -> Any:
-        stored = restore(path, stored_form(places))
-        return (
-            self._converter(Place.to_live, places, live_form(places))(stored)
-            if self._forms_differ
-            else stored
-        )
+    def _auditor(self, like: PyTree) -> Any:
+        # A GPU's kernels add in no fixed order unless they are told to.
+        ordered = "--xla_gpu_deterministic_ops=true" in os.environ.get("XLA_FLAGS", "")
+        exact = ordered or self.layout.device.platform != "gpu"
+
+        def audit_state(tree: PyTree) -> Audit:
+            return audit(tree, like, exact)
+
+        return self.jit(audit_state, out_shardings=self.layout.sharding())
 
     def _converter(self, method: Callable[..., Any], places: PyTree[Place], result: PyTree) -> Any:
+        if not self._forms_differ:
+            return lambda tree: tree
         return self.jit(lambda tree: jax.tree.map(method, places, tree), out_shardings=shardings(result))
 
     def _train_step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
@@ -98,3 +122,13 @@ class Program:
                 shapes.opt_state, opt_axes, zero=step.shard_optimizer, host=step.offload_optimizer
             ),
         )
+
+
+def _read_checked[T](saved: Saved, like: T, auditor: Callable[[T], Audit]) -> T:
+    arrays = read(saved.path, like)
+    found = jax.device_get(auditor(arrays))
+    wrong = [name for name, value in by_name(found.checksums).items() if value != saved.checksums.get(name)]
+    # Each host has checksummed its own replicas, so only together do they know.
+    if wrong := next(filter(None, hosts.gather(wrong)), None):
+        raise Damaged(saved.path, f"{wrong[0]} fails its checksum")
+    return arrays

@@ -13,7 +13,7 @@ from . import hosts
 
 def say(text: str) -> None:
     if hosts.is_leader():
-        print(text, file=sys.stderr, flush=True)
+        print(f"{text}\n", end="", file=sys.stderr, flush=True)  # One write, as several threads speak.
 
 
 def speed_metrics(config: RunConfig, devices: Sequence[Any], step: int, seconds: float) -> dict[str, Any]:

@@ -1,11 +1,17 @@
 """All that the config and the files decide before JAX is needed: the data, and whether to resume."""
 
+import hashlib
+import json
 from dataclasses import dataclass
+from typing import Any
 
 from ..configs import InputError, RunConfig
+from ..configs.data import DataConfig
+from ..configs.loading import config_from, read_tree
+from ..configs.mesh import MeshConfig
 from ..configs.paths import as_path
 from ..corpus import Corpus, Tokenizer, load_saved_tokenizer, load_tokenizer, open_corpus
-from ..journal import RunFolder
+from ..journal import Damaged, RunFolder
 from .checkpoint.record import Saved, find_saved, load_saved, past_data
 
 # What the saved arrays and the data position depend on, besides the model.
@@ -18,6 +24,9 @@ class Start:
     folder: RunFolder
     corpus: Corpus
     origin: Saved | None
+    """The newest checkpoint that seems sound."""
+    kept: list[int]
+    """The checkpoints that the run folder held."""
 
     @property
     def step(self) -> int:
@@ -26,8 +35,9 @@ class Start:
 
 def plan_start(config: RunConfig) -> Start:
     folder = RunFolder(config.run.dir)
-    origin = _origin(config, folder)
+    kept, origin = folder.checkpoint_steps(), _origin(config, folder)
     resumed = origin if origin and origin.folder.path == folder.path else None
+    config = _with_recorded_skips(config, origin)
     if origin:
         config = config.with_keys(
             "model", vocab_size=config.model.vocab_size or origin.config.model.vocab_size
@@ -41,27 +51,70 @@ def plan_start(config: RunConfig) -> Start:
     first_length = resumed.config.optimizer.decay_steps if resumed else config.run.steps
     config = config.with_keys("optimizer", decay_steps=config.optimizer.decay_steps or first_length)
     config = config.with_keys("model", vocab_size=corpus.vocab_size)
-    return Start(config.model_copy(update={"data": config.data.anchored()}), folder, corpus, origin)
+    return Start(config.model_copy(update={"data": config.data.anchored()}), folder, corpus, origin, kept)
 
 
-def corpus_of(config: RunConfig) -> Corpus:
-    """The corpus as `train` would see it, with nothing written to the run folder."""
+def data_of(config: RunConfig) -> tuple[DataConfig, Corpus]:
+    """The data as `train` would see it, with nothing written to the run folder."""
     origin = _origin(config, RunFolder(config.run.dir))
     same_kind = origin and origin.config.data.tokenizer == config.data.tokenizer == "chars"
     tokenizer = load_saved_tokenizer(origin.folder.path) if origin and same_kind else None
-    return open_corpus(config.data, config.model.vocab_size, tokenizer)
+    data = _with_recorded_skips(config, origin).data
+    return data, open_corpus(data, config.model.vocab_size, tokenizer)
+
+
+def _with_recorded_skips(config: RunConfig, origin: Saved | None) -> RunConfig:
+    """The batches that rollbacks have left out stay out, without the user having to say so."""
+    folder, skips = RunFolder(config.run.dir), origin.config.data.skipped_until(origin.step) if origin else ()
+    if folder.holds_run():
+        skips += config_from(read_tree(folder.config_path)).data.skip_batches
+    return config.model_copy(update={"data": config.data.skipping(skips)})
+
+
+def candidate_steps(folder: RunFolder) -> list[int]:
+    """The checkpoints that are there, newest first, and before them those that should be."""
+    kept = folder.checkpoint_steps()
+    lost = [save["step"] for save in folder.standing_saves()[-1:] if save["step"] > max(kept, default=-1)]
+    return lost + kept[::-1]
+
+
+def none_is_sound(folder: RunFolder, damage: dict[int, str]) -> InputError:
+    causes = "; ".join(f"step {step}: {cause}" for step, cause in list(damage.items())[:3])
+    return InputError(
+        f"No checkpoint in {folder.path} is sound ({causes}). Restore one from a copy, "
+        "or start a new run with another run.dir."
+    )
 
 
 def _origin(config: RunConfig, folder: RunFolder) -> Saved | None:
-    if kept := folder.checkpoint_steps():
-        return load_saved(folder, kept[-1])
+    """The newest checkpoint whose record is sound. Only reading its arrays will tell whether they are."""
+    damage = {}
+    for step in candidate_steps(folder):
+        try:
+            return load_saved(folder, step)
+        except Damaged as error:
+            damage[step] = error.cause
+    if damage:
+        raise none_is_sound(folder, damage)
     return find_saved(config.run.branch_from) if config.run.branch_from else None
 
 
+def local_signature(start: Start, mesh: MeshConfig, step: int) -> str:
+    """All that must be as it was, for shards on the hosts' own disks to be this run's state at that step."""
+    past = past_data(start.config.data, start.corpus, step)
+    about = _fixed_keys(start.config), past, str(mesh)
+    return hashlib.sha256(json.dumps(about).encode()).hexdigest()[:16]
+
+
+def _fixed_keys(config: RunConfig) -> dict[str, Any]:
+    return {k: value for k, value in config.to_keys().items() if k.startswith("model.") or k in _FIXED_KEYS}
+
+
 def _check_same_run(config: RunConfig, origin: Saved) -> None:
-    now, then = config.to_keys(), origin.config.to_keys()
-    fixed = [key for key in now | then if key.startswith("model.") or key in _FIXED_KEYS]
-    if changed := [f"{k} was {then.get(k)}, now {now.get(k)}" for k in fixed if now.get(k) != then.get(k)]:
+    now, then = _fixed_keys(config), _fixed_keys(origin.config)
+    if changed := [
+        f"{k} was {then.get(k)}, now {now.get(k)}" for k in now | then if now.get(k) != then.get(k)
+    ]:
         raise _refusal(origin, "; ".join(changed))
     if config.run.steps < origin.step:
         raise InputError(
@@ -86,6 +139,10 @@ def _check_same_past(config: RunConfig, corpus: Corpus, origin: Saved) -> None:
     now, then = past_data(config.data, corpus, origin.step), origin.past_data
     if now["weights"] != then["weights"]:
         raise _refusal(origin, f"data.train's weights for steps 1 to {origin.step} have changed")
+    if now["skips"] != then["skips"]:
+        raise _refusal(
+            origin, f"data.skip_batches leaves out batches that steps 1 to {origin.step} have seen"
+        )
     if now["digests"] != then["digests"]:
         held_out = config.data.held_out != origin.config.data.held_out
         cause = (

@@ -6,6 +6,7 @@ from jaxtyping import Array, Int
 
 from ..models.blueprint import Params
 from .loss_scale import LossScale
+from .recovery.health import Health
 
 
 @jax.tree_util.register_dataclass
@@ -16,6 +17,5 @@ class TrainState:
     step: Int[Array, ""]
     params: Params
     opt_state: optax.OptState
-    # How many of the latest steps in a row had a non-finite gradient, and so changed nothing.
-    skipped: Int[Array, ""]
+    health: Health
     loss_scale: LossScale

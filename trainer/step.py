@@ -15,6 +15,7 @@ from ..sharding.axes import constrain, rows_first, split_rows
 from .loss_scale import LossScale
 from .offload import weight_by_weight
 from .optimizers import make_optimizer
+from .recovery.health import Health
 from .schedules import make_schedule
 from .state import TrainState
 from .tasks import TASKS, Batch, Loss
@@ -40,7 +41,9 @@ class Step:
         return self.state_of(self.blueprint.initialise(self._key(_WEIGHTS_STREAM)))
 
     def state_of(self, params: Params) -> TrainState:
-        return TrainState(jnp.int32(0), params, self.optimizer.init(params), jnp.int32(0), LossScale.first())
+        return TrainState(
+            jnp.int32(0), params, self.optimizer.init(params), Health.first(), LossScale.first()
+        )
 
     def gradients(self, params: Params, batch: Batch, step: Array, scale: Any = 1.0) -> tuple[Loss, Params]:
         """The summed loss of a batch, and the gradient of its mean. `scale` applies only on the way."""
@@ -96,8 +99,12 @@ class Step:
                 sound | (jnp.isfinite(loss.total) & (loss_scale.value > 1)),
                 loss_scale.after(~sound),
             )
-        skipped = jnp.where(sound, 0, state.skipped + 1)
-        return TrainState(state.step + 1, params, opt_state, skipped, loss_scale), metrics
+        new_mixture = jnp.isin(state.step, jnp.array([start for start, _ in self.config.data.phases()]))
+        step = state.step + 1
+        health = state.health.forgetting(new_mixture).after(
+            step, metrics["loss"], sound, self.config.recovery
+        )
+        return TrainState(step, params, opt_state, health, loss_scale), metrics
 
     def evaluate(self, params: Params, batch: Batch) -> Loss:
         model = self.blueprint.bind(params)

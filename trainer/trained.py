@@ -16,4 +16,4 @@ def load_trained(saved: Saved, config: RunConfig) -> tuple[Program, Params]:
     parts = config.mesh.filled(jax.device_count()).batch_shards * config.step.microbatches
     config = config.with_keys("data", batch_size=math.ceil(config.data.batch_size / parts) * parts)
     program = Program(config, Layout.of(config.mesh_on(jax.device_count()), jax.devices()))
-    return program, program.restore_params(saved.path)
+    return program, program.restore_params(saved)

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 from meshrun.configs import InputError
-from meshrun.launch.job import Job, RestartPolicy
+from meshrun.launch.job import Job
+from meshrun.launch.restarts import RestartPolicy
 from meshrun.launch.slurm import Slurm, SlurmSettings
 from meshrun.launch.snapshot import Snapshot
 from tests.support import TINY, losses, meshrun, rows, wait_for
@@ -146,6 +147,27 @@ def test_a_queued_job_says_why_and_can_be_stopped(tmp_path):
     slurm = Slurm(SlurmSettings(nodes=2, folder=str(tmp_path), options=("--hold",)))
     handle = slurm.submit(job("exit 0"))
     assert slurm.progress(handle, 30)[::2] == ("queued", f"job {handle['id']}: JobHeldUser")
+    slurm.stop(handle)
+    assert ending(slurm, handle).status == 75
+
+
+def test_a_job_shrinks_when_a_node_fails_and_grows_when_it_is_back(slurm, monkeypatch):
+    def sizes():
+        return [line for line in slurm.logs(handle, 0).split() if line.isdecimal()]
+
+    monkeypatch.setenv("MESHRUN_GROW_SECONDS", "1")
+    elastic = dataclasses.replace(
+        job(f"echo $MESHRUN_PROCESSES; {SAVES}"), restart=RestartPolicy(smaller=(1,))
+    )
+    handle = slurm.submit(elastic)
+    wait_for(lambda: sizes() == ["2"])
+    node = ["scontrol", "update", "NodeName=node2"]
+    subprocess.run([*node, "State=DOWN", "Reason=test"], check=True)
+    try:
+        wait_for(lambda: sizes() == ["2", "1"])
+    finally:
+        subprocess.run([*node, "State=RESUME"], check=True)
+    wait_for(lambda: sizes() == ["2", "1", "2"])
     slurm.stop(handle)
     assert ending(slurm, handle).status == 75
 

@@ -67,11 +67,11 @@ def test_orbax_checkpoints_are_committed_restored_and_deleted():
 
 def test_a_killed_writer_loses_no_flushed_line_and_resumes():
     folder = RunFolder(RUN)
-    with Journal(folder, 0) as journal:
+    with Journal(folder) as journal:
         journal.metrics({"step": 1})
     assert (steps(folder), folder.checkpoint_steps()) == ([1], [])
     status = elsewhere("""
-journal = Journal(folder, 1)
+journal = Journal(folder)
 for step in (2, 3, 4):
     journal.metrics({"step": step})
     journal.event("save", step=step)
@@ -82,7 +82,8 @@ os.kill(os.getpid(), 9)
     assert status == -signal.SIGKILL
     assert (steps(folder), folder.checkpoint_steps()) == ([1, 2, 3, 4], [3])
 
-    with Journal(folder, 3) as journal:
+    with Journal(folder) as journal:
+        journal.rewind(3)
         journal.metrics({"step": 4, "again": True})
         while len(folder.metrics()) < 4:  # No flush: the journal's own thread stores the line.
             time.sleep(0.05)
@@ -100,7 +101,7 @@ def test_writes_stay_small_and_faults_neither_lose_nor_repeat_lines(monkeypatch)
     monkeypatch.setattr(lines, "SEGMENT_BYTES", 40)
     monkeypatch.setattr(lines, "WRITE_SECONDS", 0.001)
     folder = RunFolder(RUN)
-    journal = Journal(folder, 0)
+    journal = Journal(folder)
     for step in range(1, 100):
         journal.metrics({"step": step})
         journal.flush()
@@ -118,9 +119,10 @@ def test_writes_stay_small_and_faults_neither_lose_nor_repeat_lines(monkeypatch)
             journal.close()
     assert names(folder.path) == ["events.jsonl", "metrics.jsonl", "metrics.segments"]
     assert steps(folder) == list(range(1, 101))
-    Journal(folder, 50).close()
+    with Journal(folder) as journal:
+        journal.rewind(50)
     assert steps(folder) == list(range(1, 51))
 
-    with Journal(folder, 50) as journal:  # Beyond 5 MiB, gcsfs uploads in another way.
+    with Journal(folder) as journal:  # Beyond 5 MiB, gcsfs uploads in another way.
         journal.metrics({"step": 51, "padding": "x" * 6 * 2**20})
     assert steps(folder) == list(range(1, 52))

@@ -7,6 +7,7 @@ import pytest
 from meshrun.configs import InputError
 from meshrun.configs.paths import Path
 from meshrun.journal import RunFolder, find_checkpoint
+from meshrun.journal.folder import ORBAX_MARKER
 
 
 @pytest.fixture
@@ -20,6 +21,7 @@ def save(folder, name, commit=True):
     path = folder.path / "checkpoints" / str(name)
     path.mkdir(parents=True)
     (path / "weights").write_text(f"of {name}")
+    (path / ORBAX_MARKER).touch()
     if commit:
         folder.commit_checkpoint(name, {"tokens": name * 16})
 
@@ -60,7 +62,7 @@ def test_a_newer_or_damaged_folder_is_refused(folder, text, message):
 def test_only_committed_checkpoints_count_and_survive_clearing(folder):
     for step in (10, 2):
         save(folder, step)
-    for name in (1, 12, "14.orbax-checkpoint-tmp", "best", "007"):
+    for name in (1, 12, "best", "007"):
         save(folder, name, commit=False)
     assert folder.checkpoint_steps() == [2, 10]
     assert folder.checkpoint_record(10) == {"tokens": 160}

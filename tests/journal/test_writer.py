@@ -14,7 +14,7 @@ def folder(tmp_path):
 
 
 def test_lines_are_strict_json_and_readable_at_once(folder):
-    with Journal(folder, 0) as journal:
+    with Journal(folder) as journal:
         journal.metrics({"step": np.int32(1), "loss": np.float32("nan"), "sets": {"a": (-math.inf, 0.5)}})
         journal.event("save", name="first", path=folder.path)
         assert folder.metrics_path.read_text() == '{"step": 1, "loss": null, "sets": {"a": [null, 0.5]}}\n'
@@ -25,7 +25,8 @@ def test_lines_are_strict_json_and_readable_at_once(folder):
 
 def test_after_a_resume_each_step_stands_once(folder):
     for attempt, start, stop in ((1, 0, 4), (2, 2, 5)):
-        with Journal(folder, start) as journal:
+        with Journal(folder) as journal:
+            journal.rewind(start)
             journal.event("start")
             for step in range(start + 1, stop + 1):
                 journal.metrics({"step": step, "attempt": attempt})
@@ -47,14 +48,14 @@ def test_a_torn_last_line_is_ignored_and_mended(folder, torn):
     for path in (folder.metrics_path, folder.events_path):
         path.write_bytes(b'{"step": 1}\n' + torn)
     assert folder.metrics() == folder.events() == [{"step": 1}]
-    with Journal(folder, 2) as journal:
+    with Journal(folder) as journal:
         journal.metrics({"step": 3})
     assert folder.metrics_path.read_text() == '{"step": 1}\n{"step": 3}\n'
     assert folder.events_path.read_text() == '{"step": 1}\n'
 
 
 def test_threads_share_a_journal(folder):
-    with Journal(folder, 0) as journal, ThreadPoolExecutor(4) as pool:
+    with Journal(folder) as journal, ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda n: journal.event("note", n=n, padding="x" * 10_000), range(200)))
     assert sorted(row["n"] for row in folder.events()) == list(range(200))
 

@@ -17,12 +17,13 @@ from tests.support import rows, wait_for
 
 AGENT = """
 import json, pathlib, sys
-from meshrun.launch.agent import Agent, Plan
+from meshrun.launch.agent import Agent
+from meshrun.launch.agent_lead import Plan
 from meshrun.launch.agent_board import Board
-from meshrun.launch.job import RestartPolicy
+from meshrun.launch.restarts import RestartPolicy
 
 process, run_dir, plan = json.loads(sys.argv[1])
-plan["restart"] = RestartPolicy(plan["restart"], first_delay=0.01)
+plan["restart"] = RestartPolicy(plan["restart"], first_delay=0.01, smaller=plan.pop("smaller", ()))
 board = Board(run_dir, "launch")
 board.poll_seconds = 0.02
 sys.exit(Agent(Plan(**plan), board, process, pathlib.Path(f"{process}.log")).run())
@@ -144,6 +145,49 @@ def test_a_dead_agent_ends_the_job_and_leaves_no_worker(hosts, victim, name):
     assert hosts.read("ended") == "1\n"
 
 
+ELASTIC = {
+    "processes": 3,
+    "hosts": ["ash", "birch", "cedar"],
+    "restart": 1,
+    "smaller": [2],
+    "silence_seconds": 1.5,
+}
+SAVES = 'trap "exit 75" TERM; echo $p/$MESHRUN_PROCESSES >>roles.$MESHRUN_HOST; while :; do sleep 0.05; done'
+
+
+def await_roles(hosts, expected):
+    def roles(host):
+        return (path := hosts.folder / f"roles.{host}").exists() and path.read_text().split()
+
+    wait_for(lambda: all(roles(host) == theirs for host, theirs in expected.items()))
+
+
+@pytest.mark.parametrize(
+    ("victim", "how", "status"), [(0, "kill", None), (1, "kill", None), (0, "terminate", 75)]
+)
+def test_the_job_goes_on_without_a_host_and_grows_when_it_is_back(hosts, victim, how, status):
+    hosts.start(SAVES, only=range(3), **ELASTIC)
+    await_roles(hosts, {host: [f"{host}/3"] for host in range(3)})
+    getattr(hosts.agents[victim], how)()
+    other = 1 - victim
+    await_roles(hosts, {other: [f"{other}/3", "0/2"], 2: ["2/3", "1/2"]})
+    assert hosts.board.progress()[::2] == ("running", f"without {socket.gethostname()}")
+
+    hosts.start(SAVES, only=[victim], **ELASTIC)
+    await_roles(hosts, {victim: [f"{victim}/3"] * 2, 2: ["2/3", "1/2", "2/3"]})
+    hosts.board.request_stop()
+    assert hosts.end() == (75, BY_USER)
+    assert [status for *_, status in hosts.restarts()] == [status, 75]
+
+
+def test_below_the_minimum_the_job_ends_and_names_the_hosts(hosts):
+    hosts.start(SAVES, only=range(3), **ELASTIC, join_seconds=4)
+    await_roles(hosts, {host: [f"{host}/3"] for host in range(3)})
+    for agent in hosts.agents[:2]:
+        agent.kill()
+    assert hosts.end() == (1, "The agent on ash, birch is gone, and too few hosts are left.")
+
+
 @pytest.mark.parametrize(("here", "absent"), [(0, "birch"), (1, "ash")])
 def test_a_host_with_another_run_folder_is_named(hosts, here, absent):
     hosts.start("idle", only=[here], join_seconds=0.3, silence_seconds=0.6)
@@ -163,7 +207,7 @@ def test_a_busy_port_is_named(hosts):
 
 def test_progress_notices_that_no_agent_is_left(hosts):
     assert hosts.board.progress().state == "queued"
-    hosts.board.post_orders(Orders(1, "head:1", "run"))
+    hosts.board.post_orders(Orders(1, "head:1", "run", [0, 1], 0, {}))
     hosts.board.post_beat(0, Beat("ash", expires=time.time() - 1))
     assert hosts.board.progress() == ("ended", 1, "The agent on ash has fallen silent.")
 

@@ -9,7 +9,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from meshrun.configs import InputError
-from meshrun.launch.job import Job, RestartPolicy
+from meshrun.launch.job import Job
+from meshrun.launch.restarts import RestartPolicy
 from meshrun.launch.slurm import Slurm, SlurmSettings
 from meshrun.launch.snapshot import Snapshot
 
@@ -17,7 +18,7 @@ STAND_INS = {
     # One task after the other, so that the order of their reports is known.
     "srun": """while [[ $1 == --* ]]; do echo "$1" >>"$HERE/srun"; shift; done
         trap '' TERM
-        for n in 0 1; do SLURM_PROCID=$n SLURMD_NODENAME=node$n "$@"; done""",
+        for n in 0 1; do SLURM_NTASKS=2 SLURM_PROCID=$n SLURMD_NODENAME=node$n "$@"; done""",
     "scontrol": 'if [[ $1 == requeue ]]; then touch "$HERE/requeued"; else printf "node0\\nnode1\\n"; fi',
     "squeue": 'echo "${STATE-RUNNING}"',
     "apptainer": 'printf "%s\\n" "${@:1:5}" >"$HERE/apptainer"; exec "${@:6}"',
@@ -50,7 +51,7 @@ def job(script="", run_dir="/runs/a", **fields):
 def attempt(script, folder, **environment):
     """Its exit status, and whether it requeued itself."""
     (folder / "requeued").unlink(missing_ok=True)
-    environment |= {"HERE": str(folder), "SLURM_JOB_ID": "7", "SLURM_NTASKS": "2"}
+    environment = {"HERE": str(folder), "SLURM_JOB_ID": "7", "SLURM_JOB_NUM_NODES": "2"} | environment
     status = subprocess.run(["bash", "-c", script], env=os.environ | environment, timeout=60).returncode
     return status, (folder / "requeued").exists()
 
@@ -82,6 +83,20 @@ def test_the_first_failure_decides_and_only_failures_count(tmp_path, statuses, a
     script = f"statuses=({statuses}); exit ${{statuses[MESHRUN_PROCESS]}}"
     rendered = slurm(tmp_path).render(job(script, restart=RestartPolicy(max_restarts=1)))
     assert [attempt(rendered, tmp_path) for _ in attempts] == attempts
+
+
+def test_a_new_checkpoint_clears_the_count_of_failures(tmp_path):
+    rendered = slurm(tmp_path).render(job('echo "Saved step $STEP."; exit 3', restart=RestartPolicy(1)))
+    requeued = [attempt(rendered, tmp_path, STEP=step)[1] for step in ("5", "10", "15", "15")]
+    assert requeued == [True, True, True, False]
+
+
+def test_a_job_that_may_shrink_uses_the_most_nodes_that_suit_it(tmp_path):
+    launcher = Slurm(SlurmSettings(nodes=4, folder=str(tmp_path)))
+    script = launcher.render(job(restart=RestartPolicy(smaller=(2, 1))))
+    assert "#SBATCH --nodes=1-4\n" in script
+    assert attempt(script, tmp_path, SLURM_JOB_NUM_NODES="3", MESHRUN_GROW_SECONDS="1") == (0, False)
+    assert "--ntasks=2\n" in (tmp_path / "srun").read_text()
 
 
 def test_a_job_that_slurm_is_ending_does_not_requeue_itself(tmp_path):

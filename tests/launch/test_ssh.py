@@ -2,7 +2,9 @@
 
 import dataclasses
 import os
+import shutil
 import subprocess
+import time
 import uuid
 
 import pytest
@@ -13,9 +15,10 @@ from meshrun.cli.arguments import parse
 from meshrun.cli.main import build_parser
 from meshrun.configs import InputError
 from meshrun.journal import RunFolder
-from meshrun.launch.agent_board import Board
+from meshrun.launch.agent_board import Beat, Board, Orders, Outcome
 from meshrun.launch.job import Job
 from meshrun.launch.record import load_launch
+from meshrun.launch.restarts import RestartPolicy
 from meshrun.launch.site import validated
 from meshrun.launch.snapshot import Snapshot
 from meshrun.launch.ssh import Ssh, SshSettings
@@ -153,6 +156,21 @@ def test_a_host_lost_at_the_last_moment_ends_the_agents_of_the_others(hosts):
         ssh(hosts="ash,flaky").submit(job_in(hosts / "run"))
     launch = received(hosts / "ash")[1]["MESHRUN_LAUNCH"]
     assert Board(str(hosts / "run"), launch).outcome() == (1, "The launch failed.")
+
+
+def test_a_host_that_was_gone_gets_a_new_agent(hosts):
+    job = job_in(hosts / "run", restart=RestartPolicy(smaller=(1,)), secrets={"HF_TOKEN": "hush"})
+    board = Board(job.run_dir, ssh(hosts="ash,birch").submit(job)["launch"])
+    try:
+        received(hosts / "birch")
+        shutil.rmtree(hosts / "birch")
+        board.post_orders(Orders(1, "ash:1", "run", [0], 0, {}))
+        board.post_beat(0, Beat("ash", time.time() + 600))
+        board.mark_gone(1)
+        _, environment = received(hosts / "birch")
+        assert (environment["MESHRUN_PROCESS"], environment["HF_TOKEN"]) == ("1", "hush")
+    finally:
+        board.end(Outcome(0))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

@@ -9,16 +9,20 @@ import textwrap
 import pytest
 
 from meshrun.configs import InputError
-from meshrun.launch.job import Job, RestartPolicy
+from meshrun.launch.job import Job
+from meshrun.launch.restarts import RestartPolicy
 from meshrun.launch.supervise import supervise
 
 LAUNCHER = """
 import json, sys
 from pathlib import Path
-from meshrun.launch.job import Job, RestartPolicy
+from meshrun.launch.job import Job
+from meshrun.launch.restarts import RestartPolicy
 from meshrun.launch.supervise import supervise
-fields, policy = json.loads(sys.argv[1]), RestartPolicy(int(sys.argv[2]), float(sys.argv[3]))
-command, job = fields.pop("command"), Job([], None, "", restart=policy, **fields)
+from meshrun.launch import processes
+processes.FROZEN_SECONDS = 0.3
+fields, policy = json.loads(sys.argv[1]), RestartPolicy(**json.loads(sys.argv[2]))
+command, job = fields.pop("command"), Job([], None, "run", restart=policy, **fields)
 tell = lambda r: print("restart", r.attempt, r.process, r.status, r.delay, flush=True)
 sys.exit(supervise(job, command, Path(), tell))
 """
@@ -41,10 +45,11 @@ def meet(name="met"):
 def launch(tmp_path):
     launchers = []
 
-    def start(code, *arguments, max_restarts=0, delay=0.01, cwd=tmp_path, **job):
+    def start(code, *arguments, max_restarts=0, delay=0.01, cwd=tmp_path, policy=None, **job):
         command = [sys.executable, "-Su", "-c", WORKER + textwrap.dedent(code), *arguments]
         job = json.dumps({"command": command, "processes": 2, **job})
-        launcher = [sys.executable, "-c", LAUNCHER, job, str(max_restarts), str(delay)]
+        policy = {"max_restarts": max_restarts, "first_delay": delay, **(policy or {})}
+        launcher = [sys.executable, "-c", LAUNCHER, job, json.dumps(policy)]
         pipe = subprocess.PIPE
         launchers.append(subprocess.Popen(launcher, cwd=cwd, stdout=pipe, stderr=pipe, text=True))
         return launchers[-1]
@@ -181,10 +186,42 @@ def test_a_second_signal_or_a_kill_leaves_nothing_behind(launch, number, expecte
     assert finish(launcher)[:2] == (expected, "")
 
 
+def test_a_frozen_worker_is_asked_for_its_stacks_and_blamed(launch):
+    code = """
+        import faulthandler
+        faulthandler.register(signal.SIGUSR2)
+        me and os.kill(os.getpid(), signal.SIGSTOP)
+        time.sleep(600)
+    """
+    status, _, err = finish(launch(code))
+    assert status == 1
+    assert "[process 1] Current thread" in err
+    assert "process 1 was frozen" in err
+
+
+def test_a_host_that_keeps_failing_rests_and_the_job_grows_again(launch, tmp_path):
+    code = """
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(75))
+        size = int(os.environ["MESHRUN_PROCESSES"])
+        if size == 2:
+            Path("mended").touch()
+            me == 1 and Path("second").write_text(os.environ["MESHRUN_HOST"])
+        elif Path("mended").exists():
+            sys.exit(0)
+        elif me == 1:
+            sys.exit(3)
+        time.sleep(600)
+    """
+    launcher = launch(code, processes=3, max_restarts=2, policy={"smaller": [2], "longest_delay": 1.5})
+    status, out, _ = finish(launcher)
+    assert (status, [line.split()[3] for line in out.splitlines()]) == (0, ["3", "3", "75"])
+    assert (tmp_path / "second").read_text() == "2"
+
+
 def test_impossible_jobs_are_refused(tmp_path):
     with pytest.raises(InputError, match="at least 1"):
         Job([], None, "", processes=0)
     with pytest.raises(InputError, match="0 or more"):
         RestartPolicy(max_restarts=-1)
     with pytest.raises(InputError, match=r"Cannot run .*absent"):
-        supervise(Job([], None, ""), [str(tmp_path / "absent")], tmp_path)
+        supervise(Job([], None, str(tmp_path)), [str(tmp_path / "absent")], tmp_path)

@@ -1,5 +1,6 @@
 """The TPU launcher against a stand-in gcloud, with real agents and a shell script for a worker."""
 
+import dataclasses
 import os
 import random
 import shlex
@@ -11,7 +12,8 @@ import pytest
 
 from meshrun.configs.errors import InputError
 from meshrun.launch.gcloud import Pod, TpuSettings
-from meshrun.launch.job import Job, RestartPolicy
+from meshrun.launch.job import Job
+from meshrun.launch.restarts import RestartPolicy
 from meshrun.launch.site import validated
 from meshrun.launch.snapshot import Snapshot
 from meshrun.launch.tpu import Tpu
@@ -39,6 +41,7 @@ WORKER = b"""\
 shift 3
 trap 'touch "$OUT/saved"; exit 75' TERM
 printf '%s\\0' "$@" "$TEXT" "$HF_TOKEN" >"$OUT/given-$MESHRUN_PROCESS"
+echo "$MEGASCALE_SLICE_ID/$MEGASCALE_NUM_SLICES" >"$OUT/slice-$MESHRUN_HOST"
 echo "hello from $MESHRUN_PROCESS"
 echo "$MESHRUN_PROCESS/$MESHRUN_PROCESSES ${HOME##*/} $PPID" >>"$OUT/starts"
 until [[ -s $OUT/status ]]; do sleep 0.05; done
@@ -295,4 +298,19 @@ def test_a_script_that_fails_deletes_only_what_it_created(tmp_path, cloud, exist
         cloud.create(name, "--node-id=pod", "--accelerator-type=v5litepod-4")
     done = Run(tmp_path, install=b"echo no index >&2; exit 2").script()
     assert (done.returncode, done.stderr, cloud.resources()) == (2, "no index\n", existing)
+    assert len(cloud.calls("create")) == 1
+
+
+def test_a_lost_host_takes_its_slice_out_until_the_supervisor_has_revived_it(tmp_path, cloud):
+    run = Run(tmp_path, on="v5p:16", slices=2)
+    run.job = dataclasses.replace(run.job, restart=RestartPolicy(smaller=(2,), group=2))
+    (agent,) = [int(pid) for _, host, pid in run.submit().starts(4) if host == "pod-0-1"]
+    (cloud.folder / "refuse-ssh").write_text("Connection timed out")
+    psutil.Process(agent).terminate()
+    assert sorted(each[:2] for each in run.starts(6)[4:]) == [["0/2", "pod-1-0"], ["1/2", "pod-1-1"]]
+    assert (tmp_path / "slice-3").read_text() == "0/1\n"
+
+    (cloud.folder / "refuse-ssh").unlink()
+    assert sorted(each[0] for each in run.starts(10)[6:]) == ["0/4", "1/4", "2/4", "3/4"]
+    assert run.end(0).status == 0
     assert len(cloud.calls("create")) == 1

@@ -20,7 +20,7 @@ from meshrun.trainer.doctor import devices, links, software, storage
 from tests.support import meshrun, tiny, write_documents
 
 HOST = socket.gethostname()
-H100 = devices.Device("gpu:0 of process 0", "a", "H100", 700, 3000, 989, 3350, True, True)
+H100 = devices.Device(0, "gpu:0 of process 0", "a", "H100", 700, 3000, 989, 3350, True, True)
 
 
 @pytest.fixture

@@ -111,7 +111,7 @@ def test_float16_backs_off_from_an_overflow_without_calling_it_divergence():
     state = dataclasses.replace(state, loss_scale=LossScale(jnp.float32(2**24), jnp.int32(5)))
     state, metrics = ours.train_step(state, batch)
     assert (metrics["loss_scale"], state.loss_scale.value, state.loss_scale.calm_steps) == (2**24, 2**23, 0)
-    assert state.skipped == 0
+    assert state.health.skipped == 0
     assert_trees_equal(state.params, first)
     while not np.isfinite(metrics["grad_norm"]):
         state, metrics = ours.train_step(state, batch)

@@ -8,7 +8,18 @@ import psutil
 import pytest
 
 from meshrun.trainer import train
-from tests.support import MESHRUN, TINY, kept_steps, losses, meshrun, rows, tiny, wait_for, write_documents
+from tests.support import (
+    MESHRUN,
+    TINY,
+    events,
+    kept_steps,
+    losses,
+    meshrun,
+    rows,
+    tiny,
+    wait_for,
+    write_documents,
+)
 
 LOCAL = ["launch", "local", "--cpu-devices", "2", "--processes"]
 SIX_AXES = "mesh={data: 2, stage: 2, fsdp: 2, expert: 2, context: 2, tensor: 2}"
@@ -63,10 +74,6 @@ def endless(alone, tmp_path):
     yield start
     for process in started:
         process.kill()
-
-
-def events(run, name):
-    return [event for event in rows(run / "events.jsonl") if event["event"] == name]
 
 
 def worker(launcher, index):

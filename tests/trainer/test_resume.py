@@ -1,4 +1,3 @@
-import json
 import shutil
 
 import numpy as np
@@ -7,6 +6,7 @@ import pytest
 import yaml
 
 from meshrun.configs import InputError, load_config
+from meshrun.journal import RunFolder
 from meshrun.trainer import train
 from meshrun.trainer.start import plan_start
 from tests.support import assert_trees_equal, kept_steps, losses, rows, tiny, write_documents
@@ -126,7 +126,7 @@ def test_the_future_may_change(world, stopped):
 
 
 def test_a_newer_format_is_refused(stopped, tmp_path):
-    marker = tmp_path / "run/checkpoints/5/meshrun.json"
-    marker.write_text(json.dumps(json.loads(marker.read_text()) | {"format": 99}))
+    folder = RunFolder(tmp_path / "run")
+    folder.commit_checkpoint(5, folder.checkpoint_record(5) | {"format": 99})
     with pytest.raises(InputError, match=r"format 99.*Upgrade"):
         train(stopped())

@@ -1,79 +1,107 @@
-"""What survives when saving, or the loss, goes wrong."""
+"""What survives when saving goes wrong, and what saving costs."""
 
+import dataclasses
+import itertools
 import threading
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 
 from meshrun.configs import RunError
-from meshrun.configs.run import CheckpointConfig
-from meshrun.journal import Journal, RunFolder
+from meshrun.planner.failures import best_interval, seconds_between_failures
 from meshrun.trainer import train
-from meshrun.trainer.checkpoint.saver import Saver
-from meshrun.trainer.data.batches import TrainBatches
-from tests.support import kept_steps, rows, tiny
-
-STATE = {"weight": np.ones(4, np.float32)}
+from meshrun.trainer.checkpoint import cadence, saver, tiers
+from meshrun.trainer.program import Program
+from tests.support import assert_trees_equal, events, kept_steps, rows, tiny, wait_for
 
 
 @pytest.fixture
-def saver(tmp_path):
-    folder = RunFolder(tmp_path)
-    with Journal(folder) as journal:
-        yield Saver(CheckpointConfig(keep=1), folder, journal)
+def before_finishing(monkeypatch):
+    """Has a function called with each step whose arrays have just been written."""
+    monkeypatch.setattr(saver, "RETRY_SECONDS", (0.01, 0.01))
+    finish = tiers.finish_writing
+    return lambda act: monkeypatch.setattr(tiers, "finish_writing", lambda p: act(int(p.name)) or finish(p))
 
 
-def test_the_old_checkpoint_survives_until_the_next_is_whole(saver, tmp_path, monkeypatch):
-    reached, release = threading.Event(), threading.Event()
-    finalize = ocp.StandardCheckpointHandler.finalize
-
-    def stall_at_step_4(self, directory):
-        if directory.name.startswith("4"):
-            reached.set()
-            release.wait(60)
-        finalize(self, directory)
-
-    monkeypatch.setattr(ocp.StandardCheckpointHandler, "finalize", stall_at_step_4)
-    saver.save(2, STATE, {})
-    saver.save(4, STATE, {})
-    assert reached.wait(60)
-    assert kept_steps(tmp_path) == [2]
-    release.set()
-    saver.close()
-    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["4"]
+def full_disk():
+    raise OSError("No space left on device")
 
 
-def test_non_finite_weights_are_never_saved(saver, tmp_path):
-    with pytest.raises(RunError, match="no longer finite at step 2"):
-        saver.save(2, {"weight": np.float32([1, np.inf])}, {})
-    assert kept_steps(tmp_path) == []
+def test_the_loop_goes_on_and_the_old_checkpoint_stays_while_a_save_stalls(before_finishing, tmp_path):
+    kept_meanwhile = []
+
+    def stall(step):
+        if step == 8:
+            wait_for(lambda: len(rows(tmp_path / "metrics.jsonl")) == 12)
+            kept_meanwhile.extend(kept_steps(tmp_path))
+
+    before_finishing(stall)
+    train(tiny(f"run.dir={tmp_path}", "run.steps=12", "checkpoint={every: 4, keep: 1}"))
+    assert kept_meanwhile == [4]
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["12"]
 
 
-def test_a_failure_of_the_last_background_save_fails_the_run(tmp_path, monkeypatch):
-    def fail_at_step_6(self, directory):
-        if directory.name.startswith("6"):
-            raise OSError("No space left on device")
+def test_non_finite_weights_are_never_saved(tmp_path, monkeypatch):
+    def spoilt(*arguments):
+        state, metrics = train_step(*arguments)
+        factor = jax.numpy.where(state.step == 4, np.inf, 1)
+        return dataclasses.replace(state, params=jax.tree.map(lambda w: w * factor, state.params)), metrics
 
-    monkeypatch.setattr(ocp.StandardCheckpointHandler, "finalize", fail_at_step_6)
+    train_step = Program._train_step
+    monkeypatch.setattr(Program, "_train_step", spoilt)
+    with pytest.raises(RunError, match="no longer finite at step 4"):
+        train(tiny(f"run.dir={tmp_path}", "run.steps=4", "checkpoint={every: 2, keep: 1}"))
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["2"]
+
+
+def test_storage_that_fails_for_a_moment_is_tried_again(before_finishing, tmp_path):
+    tries = itertools.count()
+    before_finishing(lambda _: next(tries) < 2 and full_disk())
+    train(tiny(f"run.dir={tmp_path}"))
+    assert (len(events(tmp_path, "save_failed")), kept_steps(tmp_path)) == (2, [6])
+
+
+def test_storage_that_stays_full_fails_the_run_and_spares_older_checkpoints(before_finishing, tmp_path):
+    before_finishing(lambda step: step == 6 and full_disk())
     with pytest.raises(RunError, match=f"Cannot save {tmp_path}/checkpoints/6: No space left"):
         train(tiny(f"run.dir={tmp_path}", "checkpoint={every: 4, keep: 1}"))
-    assert kept_steps(tmp_path) == [4]
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["4"]
     assert rows(tmp_path / "events.jsonl")[-1]["event"] == "fault"
 
 
-def test_a_loss_that_stays_nan_fails_the_run_and_keeps_the_last_good_step(tmp_path, monkeypatch):
-    read = TrainBatches.read
+@pytest.mark.parametrize(("damage", "resumed_from"), [(False, 6), (True, 4)])
+def test_the_local_tier_is_used_if_it_is_sound(before_finishing, tmp_path, damage, resumed_from):
+    keys = "run.steps=7", f"checkpoint={{every: 4, local_every: 2, local_dir: {tmp_path}/fast}}"
+    broken = threading.Event()
+    before_finishing(lambda step: step == 7 and not broken.is_set() and full_disk())
+    with pytest.raises(RunError):
+        train(tiny(*keys, f"run.dir={tmp_path}/run"))
+    broken.set()
+    (shards,) = tmp_path.glob("fast/*/*")
+    if damage:
+        content = bytearray(shards.read_bytes())
+        content[len(content) // 2] ^= 1
+        shards.write_bytes(content)
+    state, _ = train(tiny(*keys, f"run.dir={tmp_path}/run"))
+    assert [event["step"] for event in events(tmp_path / "run", "restore")] == [resumed_from]
+    assert_trees_equal(state, train(tiny("run.steps=7", f"run.dir={tmp_path}/unbroken")).state)
+    assert not list(tmp_path.glob("fast/*"))
 
-    def poisoned_from_step_3(self, batch, rows):
-        arrays = read(self, batch, rows)
-        return arrays | {"weights": arrays["weights"] * np.float32("nan" if batch >= 2 else 1)}
 
-    monkeypatch.setattr(TrainBatches, "read", poisoned_from_step_3)
-    with pytest.raises(RunError, match="not been finite since step 3"):
-        train(tiny(f"run.dir={tmp_path}", "checkpoint={every: 2, keep: 1}"))
-    assert kept_steps(tmp_path) == [2]
+def test_the_automatic_interval_wastes_least():
+    cost, between_failures = 5, 3 * 3600
+    intervals = np.arange(10, 5000)
+    waste = cost / intervals + intervals / (2 * between_failures)
+    assert best_interval(cost, between_failures) == pytest.approx(intervals[waste.argmin()], rel=0.01)
+
+    def interval(blocked, restarts):
+        automatic = cadence.Cadence("auto", 0, seconds_between_failures(8, restarts, 3600))
+        automatic.measured(blocked, seconds=blocked)
+        return automatic.interval()
+
+    assert interval(blocked=4, restarts=0) == pytest.approx(2 * interval(blocked=1, restarts=0))
+    assert interval(blocked=1, restarts=30) < interval(blocked=1, restarts=0) / 3
 
 
 def test_the_loop_reads_from_the_devices_only_at_log_lines(tmp_path, monkeypatch):

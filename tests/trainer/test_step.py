@@ -74,7 +74,7 @@ def test_a_non_finite_gradient_changes_nothing_and_the_state_is_donated():
     before = jax.tree.map(np.array, (state.params, state.opt_state))
     after, _ = ours.train_step(state, batch | {"weights": batch["weights"] + np.float32("inf")})
     assert_trees_equal((after.params, after.opt_state), before)
-    assert (after.step, after.skipped) == (2, 1)
+    assert (after.step, after.health.skipped) == (2, 1)
     assert all(array.is_deleted() for array in jax.tree.leaves(state.params))
 
 

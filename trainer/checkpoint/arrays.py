@@ -1,5 +1,16 @@
-"""A state as Orbax stores it: nested dictionaries, with no class of ours or of Optax in them."""
+"""A state as Orbax stores it: nested dictionaries, with no class of ours or of Optax in them.
 
+These use Orbax's handler without its checkpointers, whose barriers would leave every other host waiting for
+minutes after one has failed.
+"""
+
+import asyncio
+import functools
+import logging
+import re
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -9,23 +20,77 @@ from jaxtyping import PyTree
 
 from ...configs.errors import RunError
 from ...configs.paths import Path
+from ...configs.storage import make_folder, write_atomically
+from ...journal import Damaged
+from ...journal.folder import ORBAX_MARKER
+from .. import hosts
 from ..optimizers import path_names
 
+# These say nothing about the checkpoint, which may be read at the next try.
+_NOT_DAMAGE = re.compile(
+    r"UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED|Out of memory"
+    r"|^(Permission|Connection\w*|Timeout|Http|Memory)Error"
+)
 
-def as_dictionaries(tree: PyTree) -> dict[str, Any]:
+
+def by_name(tree: PyTree) -> dict[str, Any]:
+    return {"/".join(path_names(path)): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+
+
+def start_writing(path: Path, tree: PyTree) -> Callable[[], None]:
+    """Returns once this host's shards are in its memory, with a function that waits until they are stored."""
+    make_folder(path)
+    saving = ocp.PyTreeCheckpointHandler().async_save(path, args=ocp.args.PyTreeSave(_nested(tree)))
+    with ThreadPoolExecutor(1) as thread:  # In a notebook this thread already runs an event loop.
+        writes = jax.tree.leaves(thread.submit(asyncio.run, saving).result())
+
+    def wait() -> None:
+        # All must have ended before a failed save is cleared away.
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda write: write.result(), writes))
+
+    return wait
+
+
+def finish_writing(path: Path) -> None:
+    """For one host, once all have written."""
+    ocp.PyTreeCheckpointHandler().finalize(path)
+    write_atomically(path / ORBAX_MARKER, [])
+
+
+def read[T](path: Path, like: T) -> T:
+    """The arrays that `like` describes, which may be only some, on their shardings. All hosts fail together."""
+    wanted, arrays, problem = _nested(like), like, None
+    arguments = ocp.args.PyTreeRestore(
+        wanted, ocp.checkpoint_utils.construct_restore_args(wanted), partial_restore=True
+    )
+    try:
+        found = flatten_dict(ocp.PyTreeCheckpointHandler().restore(path, args=arguments))
+        arrays = jax.tree.map_with_path(lambda key, one: _checked(found[path_names(key)], one), like)
+    except Exception as error:  # Orbax and TensorStore raise everything down to a bare Exception.
+        _mute_abandoned_reads()
+        cause = error.__cause__ or error
+        problem = f"{type(cause).__name__}: {' '.join(str(cause).split())[:300]}"
+    if problem := next(filter(None, hosts.gather(problem)), None):
+        if _NOT_DAMAGE.search(problem):
+            raise RunError(f"Cannot read the checkpoint {path} ({problem}).")
+        raise Damaged(path, f"it cannot be read ({problem})")
+    return arrays
+
+
+@functools.cache
+def _mute_abandoned_reads() -> None:
+    """After one failure Orbax drops its other reads, and each would print a page when it is collected."""
+    abandoned, usual = re.compile("TensorStore|Event loop is closed|GeneratorExit"), sys.unraisablehook
+    sys.unraisablehook = lambda lost: abandoned.search(repr(lost.exc_value)) or usual(lost)
+    logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in record.getMessage())
+
+
+def _nested(tree: PyTree) -> dict[str, Any]:
     return unflatten_dict({path_names(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)})
 
 
-def restore[T](path: Path, like: T) -> T:
-    """Reads the arrays that `like` describes, which may be only some, straight onto their shardings."""
-    wanted = as_dictionaries(like)
-    arguments = ocp.checkpoint_utils.construct_restore_args(wanted)
-    try:
-        with ocp.PyTreeCheckpointer() as checkpointer:
-            found = checkpointer.restore(
-                path, ocp.args.PyTreeRestore(wanted, arguments, partial_restore=True)
-            )
-    except Exception as error:  # Orbax and TensorStore raise everything down to a bare Exception.
-        raise RunError(f"Cannot read the checkpoint {path}: {str(error)[:300]}") from error
-    arrays = flatten_dict(found)
-    return jax.tree.map_with_path(lambda key, _: arrays[path_names(key)], like)
+def _checked(array: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+    if not isinstance(array, jax.Array) or (array.shape, array.dtype) != (like.shape, like.dtype):
+        raise ValueError(f"an array of shape {like.shape} is missing")
+    return array

@@ -19,6 +19,9 @@ class Saved:
     step: int
     config: RunConfig
     past_data: dict[str, Any]
+    checksums: dict[str, int]
+    useful_seconds: float
+    """What the steps that led here took."""
 
     @property
     def path(self) -> Path:
@@ -36,7 +39,14 @@ def load_saved(folder: RunFolder, step: int) -> Saved:
             f"{folder.checkpoint_path(step)} has format {record.get('format')}, but this meshrun reads "
             f"{FORMAT}. Upgrade meshrun."
         )
-    return Saved(folder, step, config_from(record["config"]), record["past_data"])
+    return Saved(
+        folder,
+        step,
+        config_from(record["config"]),
+        record["past_data"],
+        record["checksums"],
+        record["useful_seconds"],
+    )
 
 
 def find_saved(name: str) -> Saved:
@@ -52,4 +62,4 @@ def past_data(data: DataConfig, corpus: Corpus, steps: int) -> dict[str, Any]:
     }
     used = set().union(*weights.values())
     digests = {str(i): tokens.digest for i, tokens in enumerate(corpus.train.values()) if str(i) in used}
-    return {"weights": weights, "digests": digests}
+    return {"weights": weights, "digests": digests, "skips": [*map(list, data.skipped_until(steps))]}

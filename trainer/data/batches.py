@@ -17,7 +17,9 @@ type Rows = dict[str, np.ndarray]
 class TrainBatches:
     def __init__(self, data: DataConfig, corpus: Corpus, seed: int) -> None:
         self._data, self._eos_id, self._labels = data, corpus.tokenizer.eos_id, list(corpus.train)
-        self._mixture = Mixture([(steps * data.batch_size, weights) for steps, weights in data.phases()])
+        self._mixture = Mixture(
+            [(steps and self._first_row(steps), shares) for steps, shares in data.phases()]
+        )
         epochs = [
             _epochs(tokens, data.seq_len, _hash(seed, i)) for i, tokens in enumerate(corpus.train.values())
         ]
@@ -25,12 +27,15 @@ class TrainBatches:
 
     def read(self, batch: int, rows: Iterable[int]) -> Rows:
         """Batch 0 is what step 1 sees."""
-        first = batch * self._data.batch_size
+        first = self._first_row(batch)
         windows: list = [self._windows[first + row] for row in rows]
         return pack(windows, self._data.seq_len, self._eos_id)
 
     def source(self, batch: int, row: int) -> str:
-        return self._labels[self._mixture[batch * self._data.batch_size + row][0]]
+        return self._labels[self._mixture[self._first_row(batch) + row][0]]
+
+    def _first_row(self, steps_done: int) -> int:
+        return (self._data.batch_at(steps_done + 1) - 1) * self._data.batch_size
 
 
 class EvalBatches:

@@ -27,6 +27,7 @@ _PASSES = 4
 
 @dataclass(frozen=True)
 class Device:
+    id: int
     name: str
     host: str
     kind: str
@@ -41,13 +42,16 @@ class Device:
         return f"{self.name} on {self.host}"
 
 
-def survey() -> list[Device]:
-    """Every device of the job at its best. While one looks slow, all are measured again."""
-    devices = _one_pass()
+def survey(brief: bool = False) -> list[Device]:
+    """Every device of the job at its best. While one looks slow, all are measured again.
+
+    A brief survey fits between two steps. It is too small to reach a chip's peak, and compares only peers.
+    """
+    devices = _one_pass(brief)
     for _ in range(_PASSES - 1):
-        if not any(_slow(devices)):
+        if not any(slow(devices)):
             break
-        devices = [_best(*pair) for pair in zip(devices, _one_pass(), strict=True)]
+        devices = [_best(*pair) for pair in zip(devices, _one_pass(brief), strict=True)]
     return devices
 
 
@@ -57,10 +61,10 @@ def faults(devices: list[Device]) -> Iterator[str]:
             yield f"{device} gives wrong answers in a matrix product. Don't train on it."
         if not device.remembers_right:
             yield f"{device} gives wrong answers from its memory. Don't train on it."
-    yield from _slow(devices)
+    yield from (complaint for _, complaint in slow(devices))
 
 
-def _slow(devices: list[Device]) -> Iterator[str]:
+def slow(devices: list[Device]) -> Iterator[tuple[Device, str]]:
     for figure, unit in (("tflops", "TFLOP/s"), ("memory_gb_per_s", "GB/s of memory bandwidth")):
         for kind in sorted({device.kind for device in devices}):
             alike = [device for device in devices if device.kind == kind]
@@ -68,9 +72,12 @@ def _slow(devices: list[Device]) -> Iterator[str]:
             for device in alike:
                 rate, peak = getattr(device, figure), getattr(device, f"peak_{figure}")
                 if rate < usual * (_OF_CPU_PEERS if kind == "cpu" else _OF_PEERS):
-                    yield f"{device} is slow: {rate:.4g} {unit}, where its peers reach {usual:.4g}."
+                    yield device, f"{device} is slow: {rate:.4g} {unit}, where its peers reach {usual:.4g}."
                 elif peak and rate < peak * _OF_PEAK:
-                    yield f"{device} is slow: {rate:.4g} {unit}, {rate / peak:.0%} of its peak of {peak:g}."
+                    yield (
+                        device,
+                        f"{device} is slow: {rate:.4g} {unit}, {rate / peak:.0%} of its peak of {peak:g}.",
+                    )
 
 
 def _best(old: Device, new: Device) -> Device:
@@ -84,18 +91,18 @@ def _best(old: Device, new: Device) -> Device:
     )
 
 
-def _one_pass() -> list[Device]:
+def _one_pass(brief: bool) -> list[Device]:
     """Hosts work side by side. On each, the processes and their devices take turns."""
     neighbours = hosts.gather(hosts.number(), among=socket.gethostname())
     mine = []
     for turn in range(max(hosts.gather(len(neighbours)))):
         if turn == neighbours.index(hosts.number()):
-            mine = [asdict(_measure(device)) for device in jax.local_devices()]
+            mine = [asdict(_measure(device, brief)) for device in jax.local_devices()]
         hosts.barrier("turn")
     return [Device(**device) for theirs in hosts.gather(mine) for device in theirs]
 
 
-def _measure(device: jax.Device) -> Device:
+def _measure(device: jax.Device, brief: bool) -> Device:
     kind = device.device_kind
     chip = None if "MIG" in kind else find_chip(kind)  # A part of a GPU has no entry of its own.
     if device.platform == "cpu":
@@ -104,6 +111,8 @@ def _measure(device: jax.Device) -> Device:
         # TPUs have no float16, and GPUs before the A100 no bfloat16.
         dtype = jnp.bfloat16 if device.platform != "gpu" or (chip and "bf16" in chip.tflops) else jnp.float16
         width, words, calls = 8192, 1 << 27, 10
+    if brief:
+        width, words, chip = width // 2, words // 16, None
 
     factors = _factors(width)
     a, b = (jax.device_put(factor.astype(dtype), device) for factor in factors)
@@ -114,6 +123,7 @@ def _measure(device: jax.Device) -> Device:
 
     peak = chip and peak_flops(kind)
     return Device(
+        id=device.id,
         name=f"{device.platform}:{device.local_hardware_id or 0} of process {hosts.number()}",
         host=socket.gethostname(),
         kind=kind,

@@ -26,6 +26,7 @@ data:
   seq_len: 8
   batch_size: 8
   cache: null
+  skip_batches: []
 task:
   name: pretrain
 optimizer:
@@ -59,11 +60,19 @@ mesh:
   context: 1
   tensor: 1
 checkpoint:
-  every: 400
+  every: 500
   keep: 3
   keep_every: null
+  local_dir: null
+  local_every: auto
+recovery:
+  hang_seconds: 60.0
+  spike: 0.5
+  patience: 10
+  max_rollbacks: 3
+  check_every: 500
 eval:
-  every: 200
+  every: 500
   batches: null
 log:
   every: 1

@@ -1,0 +1,243 @@
+"""Does a run lose anything to faults, and what do the guards cost? Real processes, signals and files.
+
+    python benchmarks/chaos.py [faults] [flips] [kills] [guards] [healthy] [--seed 0]
+
+Each trial prints its figures, and the exit status is 1 if any misses its bound. All take 20 minutes on two cores.
+"""
+
+import argparse
+import contextlib
+import json
+import os
+import random
+import shutil
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+os.environ["JAX_PLATFORMS"] = "cpu"
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import psutil
+from against_peers import SHAPES
+
+from meshrun.configs import load_config
+from meshrun.journal import Damaged, RunFolder
+from meshrun.journal.ledger import read_ledger
+from meshrun.journal.lines import last_rows
+from meshrun.sharding.layout import Layout
+from meshrun.trainer import train
+from meshrun.trainer.checkpoint.record import find_saved, load_saved
+from meshrun.trainer.checkpoint.shards import to_host
+from meshrun.trainer.data.batches import TrainBatches
+from meshrun.trainer.program import Program
+from meshrun.trainer.start import data_of
+
+SMALL = [
+    "model={layers: 2, d_model: 64, heads: 4, kv_heads: 2, mlp_dim: 128, dropout: 0.1}",
+    *("data.seq_len=32", "data.batch_size=8", "data.eval=null"),
+]
+SHAPE_S = [*SHAPES["S"], "data.eval=null", "step.precision=f32"]
+ORDINARY = {"start", "save", "end"}
+
+
+class Job:
+    """`meshrun launch local` with two processes."""
+
+    def __init__(self, run: Path, *words: str) -> None:
+        self.run, self.folder = run, RunFolder(run)
+        command = [Path(sys.executable).with_name("meshrun"), "launch", "local", "--processes=2"]
+        with open(f"{run}.log", "w") as log:
+            self.launcher = subprocess.Popen(
+                [*command, "--cpu-devices=1", *words, f"run.dir={run}"], cwd=run.parent, stderr=log
+            )
+
+    def step(self) -> int:
+        return max((row["step"] for row in last_rows(self.folder.metrics_path)), default=0)
+
+    def events(self) -> Counter[str]:
+        return Counter(event["event"] for event in self.folder.events())
+
+    def workers(self) -> list[psutil.Process]:
+        with contextlib.suppress(psutil.Error):
+            return [
+                each for each in psutil.Process(self.launcher.pid).children() if "train" in each.cmdline()
+            ]
+        return []
+
+    def saving(self) -> bool:
+        return any(not (each / "meshrun.json").exists() for each in self.run.glob("checkpoints/*[05]"))
+
+    def await_(self, condition: Callable[[], object], pause: float = 0.02) -> None:
+        while not condition():
+            if self.launcher.poll() is not None:
+                sys.exit(f"The job ended early:\n{Path(f'{self.run}.log').read_text()[-4000:]}")
+            time.sleep(pause)
+
+    def finish(self) -> None:
+        if self.launcher.wait():
+            sys.exit(f"The job failed:\n{Path(f'{self.run}.log').read_text()[-4000:]}")
+
+
+def damage(checkpoint: Path, rng: random.Random) -> str:
+    """Half the time any file is as likely as another, and half the time any byte."""
+    files = sorted(path for path in checkpoint.rglob("*") if path.is_file() and path.stat().st_size)
+    (path,) = rng.choices(files, [path.stat().st_size for path in files] if rng.random() < 0.5 else None)
+    content = bytearray(path.read_bytes())
+    place, kind = rng.randrange(len(content)), rng.choice(["flip", "flip", "truncation"])
+    content[place] ^= 1 << rng.randrange(8)
+    path.write_bytes(content if kind == "flip" else content[:place])
+    return kind
+
+
+def stored_bytes(checkpoint: Path) -> list[bytes]:
+    """By way of plain Orbax."""
+    handler = ocp.PyTreeCheckpointer()
+    like = handler.metadata(checkpoint).item_metadata.tree
+    arguments = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), like)
+    return [array.tobytes() for array in jax.tree.leaves(handler.restore(checkpoint, restore_args=arguments))]
+
+
+def faults(scratch: Path, rng: random.Random, count: int = 50) -> Iterator[tuple[str, bool]]:
+    steps, dealt = 40 * count + 200, Counter()
+    keys = [*SMALL, f"run.steps={steps}", "checkpoint.every=15", "log.every=1", "recovery.check_every=100"]
+    Job(scratch / "calm", *keys).finish()
+    job = Job(scratch / "storm", "--max-restarts=6", *keys)
+    for number in range(count):
+        kind = rng.choice(["kill", "kill", "kill", "freeze", "corruption", "corruption", "sigterm"])
+        moment = rng.choice(["between saves", "in a save"])
+        due = 40 * (number + 1) + rng.randrange(20)
+        job.await_(lambda due=due, n=number: job.events()["start"] > n and job.step() >= due)
+        job.await_(lambda moment=moment: job.saving() == (moment == "in a save"), pause=0.002)
+        victim = rng.choice(workers := job.workers())
+        victim.send_signal({"freeze": signal.SIGSTOP, "sigterm": signal.SIGTERM}.get(kind, signal.SIGKILL))
+        job.await_(lambda workers=workers: not any(worker.is_running() for worker in workers))
+        if kind == "corruption":
+            damage(job.folder.checkpoint_path(job.folder.checkpoint_steps()[-1]), rng)
+        dealt[f"{kind} {moment}"] += 1
+    job.finish()
+    same = stored_bytes(scratch / f"calm/checkpoints/{steps}") == stored_bytes(
+        job.run / f"checkpoints/{steps}"
+    )
+    events = job.events()
+    print(f"{dict(sorted(dealt.items()))}; {events['damaged_checkpoint']} checkpoints set aside")
+    yield f"after {events['restart']} restarts, the state is bitwise the undisturbed one: {same}", same
+
+
+def flips(scratch: Path, rng: random.Random, count: int = 200) -> Iterator[tuple[str, bool]]:
+    train(load_config("quickstart", [*SMALL, "run.steps=3", f"run.dir={scratch}/run"]))
+    saved, outcomes = find_saved(f"{scratch}/run"), Counter()
+    program = Program(saved.config, Layout.of(saved.config.mesh_on(1), jax.devices()))
+    shutil.copytree(saved.path, scratch / "sound")
+
+    def load() -> object:
+        found = load_saved(saved.folder, saved.step)
+        return found.config, [
+            np.asarray(array).tobytes() for array in jax.tree.leaves(program.restore(found))
+        ]
+
+    expected = load()
+    for _ in range(count):
+        shutil.copytree(scratch / "sound", saved.path, dirs_exist_ok=True)
+        damage(Path(saved.path), rng)
+        try:
+            outcomes["harmless" if load() == expected else "missed"] += 1
+        except Damaged:
+            outcomes["caught"] += 1
+    yield f"of {count} flipped bits and truncations: {dict(outcomes)}", not outcomes["missed"]
+
+
+def kills(scratch: Path, rng: random.Random, count: int = 4) -> Iterator[tuple[str, bool]]:
+    tiers = f"checkpoint={{every: 60s, local_dir: {scratch}/fast, local_every: 2s}}"
+    job = Job(scratch / "run", *SHAPE_S, "run.steps=1000000", "log.every=1", tiers)
+    job.await_(lambda: job.step() >= 5)
+    first = job.step()
+    time.sleep(60)
+    calm, first, began, pauses = (job.step() - first) / 60, job.step(), time.monotonic(), []
+    for number in range(1, count + 1):
+        rng.choice(job.workers()).kill()
+        killed = time.monotonic()
+        job.await_(lambda n=number: job.events()["restore"] == n, pause=0.1)
+        restored = [event["step"] for event in job.folder.events() if event["event"] == "restore"][-1]
+        job.await_(lambda restored=restored: job.step() > restored, pause=0.1)
+        pauses.append(round(time.monotonic() - killed, 1))
+        time.sleep(began + 60 * number - time.monotonic())
+    share = (job.step() - first) / (60 * count) / calm
+    job.launcher.terminate()
+    job.launcher.wait()
+    print(read_ledger(job.folder))
+    yield f"killed every 60 s, it keeps {share:.1%} of its {calm:.2f} steps a second", share >= 0.8
+    yield f"seconds from each kill to the end of the next step: {pauses}", max(pauses) <= 10
+
+
+def guards(scratch: Path, _: random.Random, rounds: int = 5) -> Iterator[tuple[str, bool]]:
+    """Against a bare loop around the compiled step, in turns."""
+    keys = [*SHAPE_S, "run.steps=30", "log.every=1", "recovery.check_every=15"]
+    config, ratios, checks, saves = load_config("quickstart", keys), [], [], []
+    program = Program(config, Layout.of(config.mesh_on(1), jax.devices()))
+    batch = jax.device_put(TrainBatches(*data_of(config), seed=0).read(0, range(config.data.batch_size)))
+    for number in range(rounds):
+        state, metrics = train(config.with_keys("run", dir=f"{scratch}/{number}"))
+        folder, guarded = (
+            RunFolder(scratch / str(number)),
+            statistics.median(r["step_seconds"] for r in metrics),
+        )
+        bare = []
+        for _ in range(config.run.steps):
+            began = time.monotonic()
+            state, _ = jax.block_until_ready(program.train_step(state, batch))
+            bare.append(time.monotonic() - began)
+        ratios.append(guarded / statistics.median(bare))
+        checks.append(read_ledger(folder)["seconds"]["checks"] / 2 / guarded)
+        began, _ = time.monotonic(), to_host(state)
+        (save,) = (event for event in folder.events() if event["event"] == "save")
+        saves.append((save["blocked"], time.monotonic() - began, save["seconds"]))
+    each_step, check = statistics.median(ratios) - 1, statistics.median(checks)
+    total = each_step + check / load_config("quickstart").recovery.check_every
+    print(
+        f"each step {each_step:+.2%} (rounds: {np.round(ratios, 3)}); a check of the chips, {check:.1f} steps"
+    )
+    yield f"all guards together cost {total:+.2%}", total <= 0.02
+    blocked, copy, whole = np.median(saves, axis=0)
+    print(
+        f"a save of {whole:.3f} s blocks for {blocked:.3f} s; a bare copy to host memory takes {copy:.3f} s"
+    )
+
+
+def healthy(scratch: Path, _: random.Random) -> Iterator[tuple[str, bool]]:
+    job = Job(scratch / "run", *SMALL, "data.seq_len=128", "data.batch_size=16", "run.steps=2000")
+    job.finish()
+    alarms = [event for event in job.folder.events() if event["event"] not in ORDINARY]
+    yield f"alarms in 2,000 steps on Python's standard library: {json.dumps(alarms)}", not alarms
+
+
+TRIALS = {trial.__name__: trial for trial in (faults, flips, kills, guards, healthy)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("trials", nargs="*", metavar="TRIAL", default=list(TRIALS))
+    parser.add_argument("--seed", type=int, default=0)
+    args, missed = parser.parse_args(), False
+    try:
+        for name in args.trials:
+            with tempfile.TemporaryDirectory() as scratch:
+                for figure, met in TRIALS[name](Path(scratch), random.Random(args.seed)):
+                    print(f"{'ok' if met else 'MISSED':6} {name}: {figure}", flush=True)
+                    missed |= not met
+    finally:
+        for launcher in psutil.Process().children():
+            launcher.kill()
+    sys.exit(missed)
+
+
+if __name__ == "__main__":
+    main()

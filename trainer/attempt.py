@@ -1,0 +1,122 @@
+"""One attempt at a run: it finds a state, trains from there, and goes back when a guard says so."""
+
+import time
+
+import jax
+
+from ..configs.errors import RunError
+from ..journal import Journal
+from ..journal.claim import Claim
+from ..journal.faults import without_secrets
+from ..journal.ledger import Ledger
+from ..journal.writer import NoJournal
+from ..planner.counts import parameters
+from ..sharding.layout import Layout
+from . import hosts
+from .checkpoint.saves import Saves
+from .interrupts import stop_requests
+from .loop import Loop
+from .memory import explaining_shortage
+from .program import Program
+from .progress import say
+from .recovery.chips import name_suspects
+from .recovery.compile_cache import use_compile_cache
+from .recovery.history import History
+from .recovery.setbacks import Diverged, Miscomputed
+from .recovery.watchdog import Watchdog
+from .start import Start
+from .state import TrainState
+
+_BLAME_SECONDS = 3
+_NOT_FINITE = "The loss or its gradient has not been finite"
+
+
+class Attempt:
+    def __init__(self, start: Start, claim: Claim | None, began: float) -> None:
+        """Only the leader has a claim."""
+        self.start, self.config, self._fence = start, start.config, claim.check if claim else lambda: None
+        devices = jax.devices()
+        use_compile_cache(start.folder)
+        self.program = Program(self.config, Layout.of(self.config.mesh_on(len(devices)), devices))
+        self.ledger = Ledger(began)
+
+    def run(self) -> TrainState:
+        folder, finished = self.start.folder, False
+        with self._open_folder() as journal:
+            try:
+                watchdog = Watchdog(self.config.recovery.hang_seconds, self.ledger, folder, journal)
+                with watchdog, explaining_shortage(self.program):
+                    state = self._train(journal, watchdog)
+                finished = int(state.step) == self.config.run.steps
+                journal.event("end" if finished else "stop", step=int(state.step))
+            except Exception as error:
+                journal.event("fault", error=without_secrets(str(error))[:1000])
+                raise
+            finally:
+                if hosts.is_leader():
+                    self.ledger.store(folder, finished)
+        return self.program.to_stored(state)
+
+    def _train(self, journal: Journal, watchdog: Watchdog) -> TrainState:
+        compiling = self.program.compile_ahead(audit_first=bool(self.start.origin))
+        history = History(self.start, self.program, journal, self.ledger)
+        state = self._first_state(history, journal)
+        with self.ledger.during("compile"):
+            train_step = compiling.result()
+            hosts.barrier("compiled")
+
+        with stop_requests() as should_stop:
+            while (step := int(state.step)) < self.config.run.steps:
+                start = history.start
+                loop = Loop(start, self.program, journal, self.ledger, watchdog)
+                try:
+                    with Saves(start, self.program, step, journal, self.ledger, self._fence) as saves:
+                        return loop.run(train_step, state, saves, should_stop)
+                except (Diverged, Miscomputed) as error:
+                    setback = error.with_traceback(None)  # Its frames hold the state, and so its memory.
+                del state
+                state = self._go_back(history, setback, journal)
+        return state
+
+    def _open_folder(self) -> Journal:
+        journal, folder = NoJournal(), self.start.folder
+        if hosts.is_leader():
+            self.start.corpus.tokenizer.save(folder.path)
+            folder.write_config(self.config.to_yaml())
+            journal = Journal(folder)
+            self.ledger.carry_on(folder)
+        return journal
+
+    def _first_state(self, history: History, journal: Journal) -> TrainState:
+        layout, size = self.program.layout, parameters(self.config.model)
+        kind, count = layout.device.device_kind, layout.mesh.size
+        say(f"{size:,} parameters on {count} x {kind}, mesh={layout.sizes}, in {self.start.folder.path}")
+        for note in self.program.notes:
+            say(note)
+        state, source = history.newest()
+        step = int(state.step)
+        processes, mesh = jax.process_count(), dict(layout.sizes)
+        journal.event("start", step=step, device=kind, devices=count, processes=processes, mesh=mesh)
+        if source:
+            journal.event("restore", step=step, path=source)
+            finished = step == self.config.run.steps
+            say(f"Restored {source}." + " The run is finished; raise run.steps to extend it." * finished)
+        return state
+
+    def _go_back(self, history: History, setback: Diverged | Miscomputed, journal: Journal) -> TrainState:
+        if isinstance(setback, Diverged):
+            symptom = "The loss has been far too high" if setback.finite else _NOT_FINITE
+            return history.go_back(setback, f"{symptom} since step {setback.step}.")
+        suspects = name_suspects(setback, self.program)
+        journal.event("miscomputed", at=setback.step, symptom=setback.symptom, devices=[*map(str, suspects)])
+        who = " or ".join(map(str, suspects[:4])) or "A device that now answers rightly"
+        try:
+            return history.go_back(
+                setback, f"{who} computes wrongly: at step {setback.step}, {setback.symptom}."
+            )
+        except RunError:
+            # A launcher blames the host that fails first, and may go on without it.
+            mine = {device.id for device in jax.local_devices()}
+            if suspects and not any(device.id in mine for device in suspects):
+                time.sleep(_BLAME_SECONDS)
+            raise

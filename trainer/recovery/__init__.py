@@ -1,0 +1,1 @@
+"""The guards that notice a fault, and the way back from it."""

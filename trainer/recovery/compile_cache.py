@@ -1,0 +1,49 @@
+"""Keeps compiled programs, so that a restart does not pay for them again."""
+
+import contextlib
+import hashlib
+import os
+import zlib
+
+import jax
+from jax.experimental.serialize_executable import deserialize_and_load, serialize
+
+from ...configs.paths import user_cache
+from ...configs.storage import make_folder, write_atomically
+from ...journal import RunFolder
+from .. import hardware, hosts
+
+
+def use_compile_cache(folder: RunFolder) -> None:
+    """The hosts of a launched job may be replaced, so theirs is in the run folder."""
+    if not jax.config.jax_compilation_cache_dir and not _several_cpu_hosts():
+        path = (folder.path if hosts.launched() else user_cache()) / "compiled"
+        jax.config.update("jax_compilation_cache_dir", str(path))
+
+
+def compile_once(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
+    """JAX's cache serves only the first of several CPU processes, and a job that mixes old and new programs
+    can deadlock. There, each process keeps its own, and all load theirs or none does. Needs a thread of its own.
+    """
+    if not _several_cpu_hosts() or not jax.config.jax_enable_compilation_cache:
+        return lowered.compile()
+    hosts.open_channel("compile")
+    about = lowered.as_text(), jax.__version__, os.environ.get("XLA_FLAGS"), hardware.cpu_features()
+    key = hashlib.sha256(repr((about, jax.devices(), jax.local_devices())).encode()).hexdigest()
+    path, kept, origin = user_cache() / "compiled" / f"{key}.cpu", None, b""
+    with contextlib.suppress(Exception):  # Absent or damaged.
+        content = zlib.decompress(path.read_bytes())
+        kept = deserialize_and_load(content[16:], lowered.in_tree, jax.tree.structure(lowered.out_info))
+        origin = content[:16]
+    origins = hosts.gather(origin.hex())
+    if kept and len(set(origins)) == 1:
+        return kept
+    compiled, origin = lowered.compile(), bytes.fromhex(hosts.from_leader(os.urandom(16).hex()))
+    with contextlib.suppress(OSError):
+        make_folder(path.parent)
+        write_atomically(path, [zlib.compress(origin + serialize(compiled)[0], 1)])
+    return compiled
+
+
+def _several_cpu_hosts() -> bool:
+    return hosts.several() and jax.default_backend() == "cpu"
