@@ -12,7 +12,6 @@ import os
 import random
 import shutil
 import signal
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -20,6 +19,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from unittest.mock import patch
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 
@@ -31,15 +31,16 @@ from against_peers import SHAPES
 
 from meshrun.configs import load_config
 from meshrun.journal import Damaged, RunFolder
+from meshrun.journal.claim import Claim
 from meshrun.journal.ledger import read_ledger
 from meshrun.journal.lines import last_rows
 from meshrun.sharding.layout import Layout
 from meshrun.trainer import train
 from meshrun.trainer.checkpoint.record import find_saved, load_saved
 from meshrun.trainer.checkpoint.shards import to_host
-from meshrun.trainer.data.batches import TrainBatches
+from meshrun.trainer.loop import Loop
 from meshrun.trainer.program import Program
-from meshrun.trainer.start import data_of
+from meshrun.trainer.recovery.watchdog import Watchdog
 
 SMALL = [
     "model={layers: 2, d_model: 64, heads: 4, kv_heads: 2, mlp_dim: 128, dropout: 0.1}",
@@ -107,21 +108,21 @@ def stored_bytes(checkpoint: Path) -> list[bytes]:
 
 
 def faults(scratch: Path, rng: random.Random, count: int = 50) -> Iterator[tuple[str, bool]]:
-    steps, dealt = 40 * count + 200, Counter()
+    steps, dealt = 20 * count + 100, Counter()
     keys = [*SMALL, f"run.steps={steps}", "checkpoint.every=15", "log.every=1", "recovery.check_every=100"]
     Job(scratch / "calm", *keys).finish()
     job = Job(scratch / "storm", "--max-restarts=6", *keys)
     for number in range(count):
         kind = rng.choice(["kill", "kill", "kill", "freeze", "corruption", "corruption", "sigterm"])
         moment = rng.choice(["between saves", "in a save"])
-        due = 40 * (number + 1) + rng.randrange(20)
+        due = 20 * (number + 1) + rng.randrange(10)
         job.await_(lambda due=due, n=number: job.events()["start"] > n and job.step() >= due)
         job.await_(lambda moment=moment: job.saving() == (moment == "in a save"), pause=0.002)
         victim = rng.choice(workers := job.workers())
         victim.send_signal({"freeze": signal.SIGSTOP, "sigterm": signal.SIGTERM}.get(kind, signal.SIGKILL))
         job.await_(lambda workers=workers: not any(worker.is_running() for worker in workers))
         if kind == "corruption":
-            damage(job.folder.checkpoint_path(job.folder.checkpoint_steps()[-1]), rng)
+            damage(job.run / f"checkpoints/{job.folder.checkpoint_steps()[-1]}", rng)
         dealt[f"{kind} {moment}"] += 1
     job.finish()
     same = stored_bytes(scratch / f"calm/checkpoints/{steps}") == stored_bytes(
@@ -178,38 +179,47 @@ def kills(scratch: Path, rng: random.Random, count: int = 4) -> Iterator[tuple[s
     yield f"seconds from each kill to the end of the next step: {pauses}", max(pauses) <= 10
 
 
-def guards(scratch: Path, _: random.Random, rounds: int = 5) -> Iterator[tuple[str, bool]]:
-    """Against a bare loop around the compiled step, in turns."""
-    keys = [*SHAPE_S, "run.steps=30", "log.every=1", "recovery.check_every=15"]
-    config, ratios, checks, saves = load_config("quickstart", keys), [], [], []
-    program = Program(config, Layout.of(config.mesh_on(1), jax.devices()))
-    batch = jax.device_put(TrainBatches(*data_of(config), seed=0).read(0, range(config.data.batch_size)))
-    for number in range(rounds):
-        state, metrics = train(config.with_keys("run", dir=f"{scratch}/{number}"))
-        folder, guarded = (
-            RunFolder(scratch / str(number)),
-            statistics.median(r["step_seconds"] for r in metrics),
-        )
-        bare = []
-        for _ in range(config.run.steps):
-            began = time.monotonic()
-            state, _ = jax.block_until_ready(program.train_step(state, batch))
-            bare.append(time.monotonic() - began)
-        ratios.append(guarded / statistics.median(bare))
-        checks.append(read_ledger(folder)["seconds"]["checks"] / 2 / guarded)
-        began, _ = time.monotonic(), to_host(state)
-        (save,) = (event for event in folder.events() if event["event"] == "save")
-        saves.append((save["blocked"], time.monotonic() - began, save["seconds"]))
-    each_step, check = statistics.median(ratios) - 1, statistics.median(checks)
-    total = each_step + check / load_config("quickstart").recovery.check_every
-    print(
-        f"each step {each_step:+.2%} (rounds: {np.round(ratios, 3)}); a check of the chips, {check:.1f} steps"
-    )
-    yield f"all guards together cost {total:+.2%}", total <= 0.02
-    blocked, copy, whole = np.median(saves, axis=0)
-    print(
-        f"a save of {whole:.3f} s blocks for {blocked:.3f} s; a bare copy to host memory takes {copy:.3f} s"
-    )
+def guards(scratch: Path, _: random.Random, steps: int = 100) -> Iterator[tuple[str, bool]]:
+    """Two runs on a shared machine differ by far more than 2%, so one run is timed part by part."""
+    in_steps, in_threads, run_loop = [], [], Loop.run
+
+    def timed_loop(loop: Loop, train_step: Callable, *rest: object) -> object:
+        def step(*arguments: object) -> object:
+            began, result = time.monotonic(), jax.block_until_ready(train_step(*arguments))
+            in_steps.append((began, time.monotonic()))
+            return result
+
+        return run_loop(loop, step, *rest)
+
+    def timed_thread(owner: type, name: str) -> contextlib.AbstractContextManager:
+        body = getattr(owner, name)
+        return patch.object(owner, name, lambda self: body(self) or in_threads.append(time.thread_time()))
+
+    keys = [*SHAPE_S, f"run.steps={steps}", f"recovery.check_every={steps}", f"run.dir={scratch}/run"]
+    with (
+        patch.object(Loop, "run", timed_loop),
+        timed_thread(Watchdog, "_watch"),
+        timed_thread(Watchdog, "_report"),
+        timed_thread(Claim, "_renew"),
+    ):
+        state, _ = train(load_config("quickstart", keys))
+    folder, plain = RunFolder(scratch / "run"), np.array(in_steps[: steps - 1])
+    useful, interval = np.diff(plain).sum(), load_config("quickstart").recovery.check_every
+    costs = {
+        "between steps": np.ptp(plain) / useful - 1,
+        "processor time of the guards' threads": sum(in_threads) / useful,
+        f"a check every {interval} steps": read_ledger(folder)["seconds"]["checks"]
+        / useful
+        * steps
+        / interval,
+    }
+    parts = ", ".join(f"{name} {cost:.2%}" for name, cost in costs.items())
+    yield f"all guards cost {sum(costs.values()):.2%}: {parts}", sum(costs.values()) <= 0.02
+
+    began, _ = time.monotonic(), to_host(state)
+    copy, (save,) = time.monotonic() - began, (each for each in folder.events() if each["event"] == "save")
+    figures = f"a save of {save['seconds']} s blocks for {save['blocked']} s; a bare copy takes {copy:.3f} s"
+    yield figures, save["blocked"] <= 2 * copy
 
 
 def healthy(scratch: Path, _: random.Random) -> Iterator[tuple[str, bool]]:
