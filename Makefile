@@ -5,7 +5,7 @@ BIN := .venv/bin
 OFFLINE := JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 NO_GCE_CHECK=true AWS_EC2_METADATA_DISABLED=true
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-all test-cluster lint docs
+.PHONY: train test test-all test-cluster test-hub lint docs
 
 train: .venv/installed
 	$(BIN)/meshrun train quickstart
@@ -15,10 +15,13 @@ test: lint
 	$(OFFLINE) $(BIN)/pytest -q -n 2
 
 test-all: lint
-	$(OFFLINE) $(BIN)/pytest -q -n 2 -m "not cluster"
+	$(OFFLINE) $(BIN)/pytest -q -n 2 -m "not cluster and not hub"
 
 test-cluster: .venv/installed-dev
 	$(OFFLINE) $(BIN)/pytest -q -n 2 -m cluster
+
+test-hub: .venv/installed-dev .venv/torch/installed
+	$(OFFLINE) $(BIN)/pytest -q -m hub
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
@@ -41,4 +44,11 @@ $(BIN)/uv:
 
 .venv/installed-dev: .venv/installed
 	$(INSTALL) --editable ".[tpu,quantise]" --group dev
+	touch $@
+
+# PyTorch lives apart, as meshrun must work without it. Some indexes have its CPU build only for Python 3.11.
+.venv/torch/installed: tests/hub/requirements.txt | $(BIN)/uv
+	$$(PYENV_VERSION=3.11 python3.11 -c "import sys; print(sys.executable)" 2>/dev/null || echo $(BIN)/python) -m venv .venv/torch
+	$(BIN)/uv pip install --quiet --python .venv/torch/bin/python --compile-bytecode -r $<
+	$(BIN)/uv pip install --quiet --python .venv/torch/bin/python --target .venv/torch/transformers4 "transformers<5"
 	touch $@

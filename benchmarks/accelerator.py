@@ -21,6 +21,7 @@ from meshrun.configs import RunConfig, load_config
 from meshrun.models.kernels.attention import attend
 from meshrun.models.kernels.cross_entropy import cross_entropy_sum
 from meshrun.models.kernels.matmul import project_groups
+from meshrun.models.kernels.plain_attention import Rule
 from meshrun.planner.chips import peak_flops
 from meshrun.planner.counts import flops_per_token, parameters
 from meshrun.sharding.layout import Layout
@@ -84,7 +85,7 @@ def kernel_errors(program: Program) -> Iterator[tuple[str, float]]:
 
     def attention(kernel: str, window: int | None) -> Callable:
         chosen = dataclasses.replace(compute, attention=kernel)
-        return lambda q, k, v: attend(q, k, v, jnp.asarray(batch["segments"]), window, chosen)
+        return lambda q, k, v: attend(q, k, v, jnp.asarray(batch["segments"]), Rule(window), chosen)
 
     q = normal(2, length, model.heads, model.head_dim, scale=model.head_dim**-0.5)
     k, v = (normal(2, length, model.kv_heads, model.head_dim) for _ in range(2))
@@ -119,10 +120,10 @@ def kernel_errors(program: Program) -> Iterator[tuple[str, float]]:
 def tokens_per_second(program: Program) -> float:
     step, state = program.compile(), program.initialise()
     batch = jax.device_put(batch_of(program.config, program.config.data.batch_size))
-    state, _ = jax.block_until_ready(step(state, batch))
+    state, _ = jax.block_until_ready(step(state, batch, {}))
     start = time.perf_counter()
     for _ in range(TIMED_STEPS):
-        state, metrics = step(state, batch)
+        state, metrics = step(state, batch, {})
     if not np.isfinite(metrics["loss"]):
         sys.exit("The loss is not finite.")
     return TIMED_STEPS * program.config.data.tokens_per_step / (time.perf_counter() - start)

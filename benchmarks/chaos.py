@@ -202,7 +202,7 @@ def guards(scratch: Path, _: random.Random, steps: int = 100) -> Iterator[tuple[
         timed_thread(Watchdog, "_report"),
         timed_thread(Claim, "_renew"),
     ):
-        state, _ = train(load_config("quickstart", keys))
+        train(load_config("quickstart", keys))
     folder, plain = RunFolder(scratch / "run"), np.array(in_steps[: steps - 1])
     useful, interval = np.diff(plain).sum(), load_config("quickstart").recovery.check_every
     costs = {
@@ -216,10 +216,17 @@ def guards(scratch: Path, _: random.Random, steps: int = 100) -> Iterator[tuple[
     parts = ", ".join(f"{name} {cost:.2%}" for name, cost in costs.items())
     yield f"all guards cost {sum(costs.values()):.2%}: {parts}", sum(costs.values()) <= 0.02
 
-    began, _ = time.monotonic(), to_host(state)
-    copy, (save,) = time.monotonic() - began, (each for each in folder.events() if each["event"] == "save")
-    figures = f"a save of {save['seconds']} s blocks for {save['blocked']} s; a bare copy takes {copy:.3f} s"
-    yield figures, save["blocked"] <= 2 * copy
+    copies = []
+    for more in range(1, 6):
+        state, _ = train(load_config("quickstart", [*keys, f"run.steps={steps + more}"]))
+        began, _ = time.monotonic(), to_host(state)
+        copies.append(time.monotonic() - began)
+    saves = [(each["seconds"], each["blocked"]) for each in folder.events() if each["event"] == "save"]
+    (whole, blocked), copy = np.median(saves, axis=0), np.median(copies)
+    yield (
+        f"a save of {whole:.3f} s blocks for {blocked:.3f} s; a bare copy takes {copy:.3f} s",
+        blocked <= 2 * copy,
+    )
 
 
 def healthy(scratch: Path, _: random.Random) -> Iterator[tuple[str, bool]]:

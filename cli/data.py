@@ -2,8 +2,11 @@ import argparse
 import itertools
 import json
 import re
+from collections.abc import Iterator
 
-from ..corpus import prepare
+import numpy as np
+
+from ..corpus import Tokenizer, prepare
 from ..trainer.environment import configure_jax
 from ..trainer.start import data_of
 from .arguments import Commands, add_command, add_config, at_least, config_of
@@ -24,31 +27,55 @@ def add_to(commands: Commands) -> None:
 
 def run_prepare(args: argparse.Namespace) -> None:
     """Tokenise the corpus into the cache. `train` does this too when it has to."""
-    config = config_of(args)
-    print(prepare(config.data, args.shard, config.model.vocab_size))
+    print(prepare(config_of(args), args.shard))
 
 
 def run_show(args: argparse.Namespace) -> None:
     """Print exactly what a step trains on."""
-    config = config_of(args)
-    data, corpus = data_of(config)
+    config, corpus = data_of(config_of(args))
     configure_jax()
     from ..trainer.data.batches import TrainBatches
+    from ..trainer.tasks import make_task
 
-    batches, rows = TrainBatches(data, corpus, config.run.seed), range(config.data.batch_size)
-    batch = {name: array.tolist() for name, array in batches.read(args.step - 1, rows).items()}
+    batches, rows = TrainBatches(make_task(config), corpus), range(config.data.batch_size)
+    batch = batches.read(args.step - 1, rows)
     if args.json:
-        print(json.dumps(batch))
+        print(json.dumps({name: array.tolist() for name, array in batch.items()}))
         return
     for row in rows:
-        print(
-            f"row {row}, from {batches.source(args.step - 1, row)}: {sum(batch['weights'][row]):.0f} targets"
+        arrays, source = (
+            {name: array[row] for name, array in batch.items()},
+            batches.source(args.step - 1, row),
         )
-        pairs = zip(batch["segments"][row], batch["tokens"][row], strict=True)
-        for _, document in itertools.groupby(pairs, key=lambda pair: pair[0]):
-            ids = [token for _, token in document]
-            ended = ids[-1] == corpus.tokenizer.eos_id
-            print(f"  {corpus.tokenizer.decode(ids[: len(ids) - ended])!r}" + " <end>" * ended)
+        if "targets" in arrays:
+            print(f"row {row}, from {source}: {arrays['weights'].sum():.0f} targets")
+            for document in _documents(arrays, corpus.tokenizer, config.task.name):
+                print(f"  {document}")
+        elif "labels" in arrays:
+            tokens = arrays["tokens"][arrays["segments"] > 0] if "tokens" in arrays else None
+            what = (
+                f"{arrays['images'].shape} image" if tokens is None else repr(corpus.tokenizer.decode(tokens))
+            )
+            print(f"row {row}, from {source}: {config.to_keys()['model.labels'][arrays['labels']]}: {what}")
+        else:
+            print(f"row {row}, from {source}: {arrays}")
+
+
+def _documents(row: dict[str, np.ndarray], tokenizer: Tokenizer, task: str) -> Iterator[str]:
+    """Trained tokens stand in «», unless all are."""
+    tokens, trained = row["tokens"], np.roll(row["weights"], 1, -1)
+    if task == "mlm":
+        tokens, trained = row["targets"], row["weights"]
+    for segments, ids, marks in zip(*map(np.atleast_2d, (row["segments"], tokens, trained)), strict=True):
+        for segment in range(1, segments.max() + 1):
+            here = segments == segment
+            if task == "pretrain":
+                ended = bool(ids[here][-1] == tokenizer.eos_id)
+                yield repr(tokenizer.decode(ids[here][: here.sum() - ended])) + " <end>" * ended
+                continue
+            runs = itertools.groupby(zip(marks[here], ids[here], strict=True), key=lambda pair: pair[0])
+            texts = ((mark, tokenizer.decode(token for _, token in run)) for mark, run in runs)
+            yield repr("".join(f"«{text}»" if mark else text for mark, text in texts))
 
 
 def _shard(text: str) -> tuple[int, int]:

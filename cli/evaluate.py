@@ -2,8 +2,9 @@ import argparse
 import json
 
 from ..configs import InputError
-from ..corpus import load_saved_tokenizer, open_eval
+from ..corpus import open_eval
 from ..trainer import hosts
+from ..trainer.progress import say
 from .arguments import Commands, add_command
 from .saved_model import add_model, model_of
 
@@ -16,22 +17,26 @@ def add_to(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Measure a model's loss over all of data.eval."""
-    saved, config = model_of(args)
+    saved, config, tokenizer = model_of(args)
     if config.data.eval is None:
-        raise InputError(f"{saved.folder.path} has no evaluation data. Add data.eval=PATH to the command.")
-    tokenizer = load_saved_tokenizer(saved.folder.path)
+        raise InputError(f"{args.model} has no evaluation data. Add data.eval=PATH to the command.")
     hosts.join()
     with hosts.leader_first("data"):
-        sets = open_eval(config.data, config.model.vocab_size, tokenizer)
+        corpus = open_eval(config, tokenizer)
 
     from ..trainer.evaluate import evaluate
     from ..trainer.trained import load_trained
 
-    result = evaluate(*load_trained(saved, config), sets, tokenizer.eos_id, config.eval.batches)
+    for note in corpus.notes:
+        say(note)
+    result = evaluate(*load_trained(saved, config), corpus)
     if not hosts.is_leader():
         return
     if args.json:
-        print(json.dumps(result | {"step": saved.step}))
+        print(json.dumps(result | {"step": saved and saved.step}))
         return
-    for name, one in (result["sets"] | ({"all": result} if len(sets) > 1 else {})).items():
-        print(f"{name}: loss {one['loss']:.4f} over {one['tokens']:,} tokens")
+    for name, one in (result["sets"] | ({"all": result} if len(corpus.eval) > 1 else {})).items():
+        accuracy = f", accuracy {one['accuracy']:.2%}" if "accuracy" in one else ""
+        print(
+            f"{name}: loss {one['loss']:.4f}{accuracy} over {one['tokens']:,} {'examples' if accuracy else 'tokens'}"
+        )

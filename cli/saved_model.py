@@ -1,31 +1,46 @@
-"""The MODEL argument of `eval` and `sample`."""
+"""The MODEL argument of `eval`, `sample` and `export`."""
 
 import argparse
+from collections.abc import Sequence
 
 from ..configs import InputError, RunConfig
+from ..configs.init_from import run_behind
 from ..configs.loading import config_from
+from ..configs.weight_files import stored_tensors
+from ..corpus import Tokenizer, load_saved_tokenizer, load_tokenizer
 from ..trainer.checkpoint.record import Saved, find_saved
 from ..trainer.environment import simulate_cpu_devices
 from .arguments import Parser, add_cpu_devices
 
+MODEL_HELP = "a run folder, RUN/checkpoints/STEP, or a Hugging Face folder or name"
+
 
 def add_model(parser: Parser) -> None:
-    parser.add_argument("model", metavar="MODEL", help="a run folder, or RUN/checkpoints/STEP")
-    parser.add_argument(
-        "words", nargs="*", default=[], metavar="key=value", help="overrides of the run's config"
-    )
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument("words", nargs="*", default=[], metavar="key=value", help="overrides of its config")
     add_cpu_devices(parser)
 
 
-def model_of(args: argparse.Namespace) -> tuple[Saved, RunConfig]:
-    saved = find_saved(args.model)
+def model_of(args: argparse.Namespace) -> tuple[Saved | None, RunConfig, Tokenizer]:
+    if args.cpu_devices:
+        simulate_cpu_devices(args.cpu_devices)
+    return open_model(args.model, args.words)
+
+
+def open_model(name: str, overrides: Sequence[str] = ()) -> tuple[Saved | None, RunConfig, Tokenizer]:
+    """A Hugging Face model has no checkpoint: it is the config's `model.init_from`."""
+    if not run_behind(name):
+        config = config_from({"model": {"init_from": name}}, overrides)
+        if config.model.lora:
+            raise InputError("Adapters come from training. Drop model.lora.")
+        stored_tensors(name)
+        return None, config, load_tokenizer(config.data)
+    saved = find_saved(name)
     # The mesh and the step were chosen for the devices that trained the model, which may not be these.
     values = {
         name: keys for name, keys in saved.config.to_dict().items() if name not in ("mesh", "step", "eval")
     }
-    config = config_from(values, args.words)
+    config = config_from(values, overrides)
     if config.model != saved.config.model or config.data.tokenizer != saved.config.data.tokenizer:
         raise InputError("The model and its tokenizer come with the checkpoint. Drop their overrides.")
-    if args.cpu_devices:
-        simulate_cpu_devices(args.cpu_devices)
-    return saved, config
+    return saved, config, load_saved_tokenizer(saved.folder.path)

@@ -26,7 +26,9 @@ class Source(Section):
     """Its share of the training rows, relative to the other sources. `{0: 1, 5000: 3}` changes the share
     once 5,000 steps are done."""
     field: Text = "text"
-    """The JSON key or Parquet column that holds the text."""
+    """The JSON key or Parquet column that holds the text. For images it defaults to `image`."""
+    label_field: Text = "label"
+    """The one that holds the class."""
 
     @model_validator(mode="before")
     @classmethod
@@ -64,6 +66,8 @@ class DataConfig(Section):
     """`bytes`, `chars`, a `tokenizer.json` or its folder, or a Hugging Face name."""
     eos_token: Text | None = None
     """The token that ends a document, for a tokenizer that doesn't say."""
+    chat_template: Text | None = None
+    """A Jinja file, in place of the tokenizer's own chat template."""
     seq_len: Size = 256
     """Tokens in a row."""
     batch_size: Size = 8
@@ -153,10 +157,10 @@ class DataConfig(Section):
                 return Source(path=value).anchored().path
             return tuple(source.anchored() for source in value) if isinstance(value, tuple) else value
 
-        cache = self.cache and str(as_path(self.cache))
-        return self.model_copy(
-            update={"train": anchor(self.train), "eval": anchor(self.eval), "cache": cache}
-        )
+        paths = {
+            key: str(as_path(path)) for key in ("cache", "chat_template") if (path := getattr(self, key))
+        }
+        return self.model_copy(update={"train": anchor(self.train), "eval": anchor(self.eval), **paths})
 
 
 def _sources(value: float | str | tuple[Source, ...] | None) -> tuple[Source, ...]:

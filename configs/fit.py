@@ -64,7 +64,7 @@ class Workload:
             return f"mesh.tensor={size} does not divide model.heads={model.heads}."
         if size > 1 and axis == "expert" and (model.expert_count or size) % size:
             return f"mesh.expert={size} does not divide model.experts={model.expert_count}."
-        if size > 1 and axis == "context" and length % (2 * size):
+        if size > 1 and axis == "context" and length % (2 * size) and not model.fixed_length:
             return f"mesh.context={size} cuts a row into {2 * size} equal parts, but data.seq_len={length}."
         if axis == "stage" and size > model.layers:
             return f"mesh.stage={size} is more than model.layers={model.layers}."

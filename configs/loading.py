@@ -8,6 +8,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from .errors import InputError
+from .init_from import forget_shape, with_source
 from .messages import explain, suggest
 from .paths import Path, as_path
 from .schema import RunConfig
@@ -32,10 +33,12 @@ def config_from(values: Mapping[str, Any], overrides: Overrides = ()) -> RunConf
     tree = copy.deepcopy(dict(values))
     if isinstance(overrides, str):
         overrides = [overrides]
-    for key, value in (
-        overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides)
-    ):
+    changes = list(overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides))
+    if any(value if key == "model.init_from" else _has_source({key: value}) for key, value in changes):
+        forget_shape(tree)
+    for key, value in changes:
         _assign(tree, key, os.fspath(value) if isinstance(value, os.PathLike) else copy.deepcopy(value))
+    tree = with_source(tree)
     try:
         return RunConfig.model_validate(tree)
     except ValidationError as error:
@@ -59,6 +62,8 @@ def _read(name: str, extended_by: tuple[Path, ...]) -> dict[str, Any]:
     if not isinstance(parent, str | None):
         raise InputError(f"{path}: `extends` takes one preset or file.")
     merged = _read(parent, (*extended_by, path)) if parent else {}
+    if _has_source(tree):
+        forget_shape(merged)
     for section, keys in tree.items():
         # Half of one mesh and half of another is no mesh that anybody meant.
         if isinstance(keys, dict) and isinstance(merged.get(section), dict) and section != "mesh":
@@ -66,6 +71,10 @@ def _read(name: str, extended_by: tuple[Path, ...]) -> dict[str, Any]:
         elif keys is not None:
             merged[section] = copy.copy(keys)
     return merged
+
+
+def _has_source(tree: dict[str, Any]) -> bool:
+    return isinstance(model := tree.get("model"), dict) and bool(model.get("init_from"))
 
 
 def _locate(name: str, child: Path | None) -> Path:

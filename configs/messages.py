@@ -7,7 +7,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from .data import Source
-from .families import FAMILIES
+from .families import FAMILIES, OwnConfig
+from .families.llama import RopeScaling
+from .model import LoraConfig
 from .schema import RunConfig
 
 
@@ -44,11 +46,10 @@ def _unknown_key(parts: list[str], tree: dict[str, Any]) -> str:
     }
     model = tree.get("model")
     sections["model"] = FAMILIES.get(
-        str(model.get("family")) if isinstance(model, dict) else "", FAMILIES["llama"]
+        str(model.get("family", "llama")) if isinstance(model, dict) else "llama", OwnConfig
     )
-    neighbours = (
-        Source.model_fields if len(where) > 1 else sections[where[0]].model_fields if where else sections
-    )
+    inner = {"lora": LoraConfig, "rope_scaling": RopeScaling}.get(where[-1], Source) if where[1:] else None
+    neighbours = (inner or sections[where[0]]).model_fields if where else sections
     everywhere = {f"{section}.{k}": k for section, schema in sections.items() for k in schema.model_fields}
 
     if elsewhere := [full for full, k in everywhere.items() if k == name]:

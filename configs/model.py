@@ -1,22 +1,71 @@
-"""The shape that all decoder families share. Each family's own keys are in `families/`."""
+"""The shape that all families share. Each family's own keys are in `families/`."""
 
 import math
 from abc import abstractmethod
-from typing import Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import model_validator
 
-from .section import DERIVED, Fraction, Positive, Section, Size
+from .section import DERIVED, Fraction, Positive, Section, Size, Text
 
 # Matrix units like multiples of 128, and so does every usual `tensor` size.
 VOCAB_MULTIPLE = 128
 
 
+HUB_SHAPE = {
+    "layers": "num_hidden_layers",
+    "d_model": "hidden_size",
+    "heads": "num_attention_heads",
+    "mlp_dim": "intermediate_size",
+}
+
+
+class Hub(NamedTuple):
+    """How Transformers' `config.json` describes a family."""
+
+    model_type: str
+    architectures: tuple[str, ...]
+    """An export has the first."""
+    keys: dict[str, str]
+    """Ours to theirs."""
+    defaults: dict[str, Any]
+    """What Transformers assumes for a key that the file lacks, where we would assume otherwise."""
+    fixed: dict[str, tuple[Any, ...]]
+    """Settings that have one implementation here, with the values that mean it."""
+
+
+class LoraConfig(Section):
+    """Low-rank adapters (arXiv:2106.09685). All other weights are frozen, but for a classifier's head."""
+
+    rank: Size
+    """Of each adapter."""
+    alpha: Positive = DERIVED
+    """An adapter's output is scaled by `alpha / rank`. Defaults to twice the rank."""
+    targets: tuple[Literal["attention", "mlp"], ...] = ("attention", "mlp")
+    """Whose projections get adapters. Experts get none."""
+
+    @model_validator(mode="after")
+    def _derive(self) -> Self:
+        self._default("alpha", lambda: 2.0 * self.rank)
+        return self
+
+
 class ModelConfig(Section):
     """The keys of every family."""
 
+    hub: ClassVar[Hub]
+    kept_elsewhere: ClassVar[tuple[str, ...]] = ()
+    """Keys that are not in `config.json`."""
+    causal: ClassVar[bool] = True
+
     family: str
-    """Which architecture. It decides which of the keys below exist. Defaults to `llama`."""
+    """Which architecture, or `module:Class` for [your own](adding-a-model.md). It decides which of the keys
+    below exist. Defaults to `llama`."""
+    init_from: Text | None = None
+    """Weights to [start from](fine-tuning.md): a Hugging Face name or folder, a run, or `RUN/checkpoints/STEP`.
+    Their shape and tokenizer replace those that the config extends."""
+    lora: LoraConfig | None = None
+    """Trains adapters in place of the weights: `model.lora.rank=16`."""
     layers: Size = 4
     """Transformer blocks."""
     d_model: Size = 256
@@ -69,6 +118,21 @@ class ModelConfig(Section):
     def vector_weights(self) -> int:
         """Parameters that no matrix product uses: norms, biases, learned positions."""
 
+    @classmethod
+    def from_hub(cls, theirs: dict[str, Any]) -> dict[str, Any]:
+        """Takes what it reads out of `theirs`. A ValueError names a setting that is not implemented."""
+        ours = {key: theirs.pop(name) for key, name in cls.hub.keys.items() if name in theirs}
+        return ours | {"family": cls.model_fields["family"].default}
+
+    def to_hub(self) -> dict[str, Any]:
+        hub = self.hub
+        theirs = {"model_type": hub.model_type, "architectures": [hub.architectures[0]]}
+        theirs |= {name: values[0] for name, values in hub.fixed.items()}
+        return theirs | {name: getattr(self, key) for key, name in hub.keys.items()}
+
+    def for_export(self, seq_len: int) -> "ModelConfig":
+        return self
+
     def for_length(self, seq_len: int) -> Self:
         """This shape, fitted to rows of `seq_len` tokens."""
         return self
@@ -76,6 +140,31 @@ class ModelConfig(Section):
     @property
     def longest_row(self) -> int | None:
         return None
+
+    @property
+    def fixed_length(self) -> int | None:
+        """Of every row, where the data has no say."""
+        return None
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        """Those that suit it, the default first."""
+        return "pretrain", "sft", "dpo"
+
+    @property
+    def windows(self) -> tuple[int | None, ...]:
+        """Of each layer."""
+        return (self.sliding_window,) * self.layers
+
+    @property
+    def table_weights(self) -> int:
+        """Of the embedding and the head."""
+        return (1 if self.tie_embeddings else 2) * self.vocab * self.d_model
+
+    @property
+    def outer_weights_used(self) -> float:
+        """Those outside the blocks that a token is multiplied by."""
+        return self.vocab * self.d_model
 
     @property
     def expert_count(self) -> int | None:
@@ -97,6 +186,12 @@ class ModelConfig(Section):
     @property
     def attention_weights(self) -> int:
         return 2 * self.d_model * self.head_dim * (self.heads + self.kv_heads)
+
+    @property
+    def biases_and_layer_norms(self) -> int:
+        """Of a model that has them everywhere."""
+        biases = self.head_dim * (self.heads + 2 * self.kv_heads) + self.mlp_dim + 2 * self.d_model
+        return 2 * (2 * self.layers + 1) * self.d_model + self.layers * biases
 
     @property
     def mlp_weights(self) -> int:

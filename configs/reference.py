@@ -7,9 +7,10 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from .data import Source
-from .families import FAMILIES
+from .families import FAMILIES, OwnConfig
+from .families.llama import RopeScaling
 from .loading import PRESETS
-from .model import ModelConfig
+from .model import LoraConfig, ModelConfig
 from .schema import RunConfig
 from .section import Section
 from .yaml_text import MAX_BYTES, MAX_VALUES
@@ -47,14 +48,23 @@ def _lines() -> Iterator[str]:
         schema: Any = field.annotation
         yield from _table(f"## {name}", schema)
         if name == "model":
-            for family, shape in FAMILIES.items():
-                yield from _table(f"### family: {family}", shape, beyond=ModelConfig)
+            yield from _table("### lora", LoraConfig)
+            for family, shape in (FAMILIES | {"module:Class": OwnConfig}).items():
+                parent = next((each for each in shape.__mro__[1:] if each in FAMILIES.values()), ModelConfig)
+                yield from _table(f"### family: {family}", shape, beyond=parent)
+            yield from _table("### rope_scaling", RopeScaling)
         if name == "data":
             yield from _table("### A source", Source)
 
 
 def _table(title: str, schema: type[Section], beyond: type[Section] = Section) -> Iterator[str]:
-    yield from ("", title, "", _one_line(schema.__doc__), "", "| key | default | meaning |", "|---|---|---|")
+    shared = [f"It has the keys of `{name}`." for name, family in FAMILIES.items() if family is beyond]
+    yield from ("", title, "", " ".join([_one_line(schema.__doc__), *shared]))
+    if rows := list(_rows(schema, beyond)):
+        yield from ("", "| key | default | meaning |", "|---|---|---|", *rows)
+
+
+def _rows(schema: type[Section], beyond: type[Section]) -> Iterator[str]:
     for key, field in schema.model_fields.items():
         inherited = beyond.model_fields.get(key)
         if field.description and not (inherited and inherited.default == field.default):

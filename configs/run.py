@@ -1,7 +1,7 @@
 """The run itself, and how often it saves, evaluates and logs."""
 
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
@@ -28,13 +28,6 @@ class RunSection(Section):
     branch_from: Text | None = None
     """`RUN/checkpoints/STEP`, or `RUN` for its newest. A new run starts at that step, with its weights,
     optimiser state and position in the data."""
-
-
-class TaskConfig(Section):
-    """What the model learns."""
-
-    name: Literal["pretrain"] = "pretrain"
-    """`pretrain` predicts the next token of packed documents."""
 
 
 class CheckpointConfig(Section):

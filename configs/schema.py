@@ -7,14 +7,15 @@ import yaml
 from pydantic import Field, SerializeAsAny, field_validator, model_validator
 
 from .data import DataConfig
-from .families import FAMILIES, LlamaConfig
+from .families import LlamaConfig, family_of
 from .fit import Workload
 from .mesh import REST, MeshConfig
 from .model import ModelConfig
 from .optimizer import OptimizerConfig
-from .run import CheckpointConfig, EvalConfig, LogConfig, RecoveryConfig, RunSection, TaskConfig
+from .run import CheckpointConfig, EvalConfig, LogConfig, RecoveryConfig, RunSection
 from .section import Section
 from .step import StepConfig
+from .task import TASK_NAMES, TaskConfig
 
 
 class RunConfig(Section):
@@ -37,13 +38,13 @@ class RunConfig(Section):
     def _pick_family(cls, model: Any) -> Any:
         if not isinstance(model, dict):
             return model
-        family = str(model.get("family", "llama"))
-        if family not in FAMILIES:
-            raise ValueError(f"model.family={family} is unknown. Use one of {', '.join(FAMILIES)}")
-        return FAMILIES[family].model_validate(model)
+        return family_of(str(model.get("family", "llama"))).model_validate(model)
 
     @model_validator(mode="after")
     def _check_sections_agree(self) -> Self:
+        self._fit_task()
+        if length := self.model.fixed_length:
+            object.__setattr__(self, "data", self.data.model_copy(update={"seq_len": length}))
         object.__setattr__(self, "model", self.model.for_length(self.data.seq_len))
         if self.data.seq_len > (self.model.longest_row or self.data.seq_len):
             raise ValueError(
@@ -52,6 +53,16 @@ class RunConfig(Section):
             )
         self.workload.check(self.mesh)
         return self
+
+    def _fit_task(self) -> None:
+        name, tasks = self.task.name or self.model.tasks[0], self.model.tasks
+        if name in TASK_NAMES and name not in tasks:
+            raise ValueError(
+                f"model.family={self.model.family} cannot do task.name={name}. Use {' or '.join(tasks)}"
+            )
+        object.__setattr__(self, "task", self.task.model_copy(update={"name": name}))
+        if name == "mlm":
+            object.__setattr__(self, "model", self.model.model_copy(update={"labels": ()}))
 
     @property
     def workload(self) -> Workload:

@@ -1,6 +1,6 @@
 """Users' files to stored tokens: readers, tokenizers and the cache. See docs/data.md."""
 
-from .sources import Corpus, Prepared, load_tokenizer, open_corpus, open_eval, prepare
+from .sources import Corpus, Prepared, load_tokenizer, open_corpus, open_eval, prepare, with_labels
 from .tokenizer import Tokenizer
 from .tokenizer_files import load_saved_tokenizer
 from .tokens import Tokens
@@ -15,4 +15,5 @@ __all__ = [
     "open_corpus",
     "open_eval",
     "prepare",
+    "with_labels",
 ]

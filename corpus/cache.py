@@ -11,6 +11,7 @@ import json
 import os
 import re
 import struct
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -66,14 +67,15 @@ class Store:
 class CacheWriter:
     """Row `i` of the array takes the tokens of piece `i`."""
 
-    def __init__(self, store: Store, pieces: int, vocab_size: int) -> None:
+    def __init__(self, store: Store, pieces: int, dtype: type[np.unsignedinteger]) -> None:
         self._store, self._pieces = store, pieces
-        self._dtype = np.dtype(np.uint16 if vocab_size <= 1 << 16 else np.uint32)
+        self._dtype = np.dtype(dtype)
 
-    def records(self) -> list[dict[str, int] | None]:
+    def records(self) -> list[dict[str, Any] | None]:
         return self._store.get(*(f"pieces/{piece}.json" for piece in range(self._pieces)))
 
-    def write(self, piece: int, batches: Iterable[Ids]) -> None:
+    def write(self, piece: int, batches: Iterable[Ids], counts: Counter[str]) -> None:
+        """`counts` is read once the batches have run out."""
         with self._store.blamed("write to"):
             array = _open_array(self._store, create=True, metadata=self._metadata())
         length = total = 0
@@ -84,19 +86,20 @@ class CacheWriter:
                 array[piece, length : length + len(padded)].write(padded).result()
             total = _extend_hash(total, length, _hash(shard))
             length += len(shard)
-        self._store.put(f"pieces/{piece}.json", {"tokens": length, "hash": total})
+        self._store.put(f"pieces/{piece}.json", {"tokens": length, "hash": total, "counts": counts})
 
     def finish(self) -> None:
         """Writes the index, if every piece is there."""
-        lengths, length, total = [], 0, 0
+        lengths, length, total, counts = [], 0, 0, Counter()
         for record in self.records():
             if record is None:
                 return
             total = _extend_hash(total, length, record["hash"])
             length += record["tokens"]
             lengths.append(record["tokens"])
+            counts.update(record.get("counts"))
         index = {"format": FORMAT, "dtype": self._dtype.name, "digest": digest_of(length, total)}
-        self._store.put("index.json", index | {"tokens": lengths})
+        self._store.put("index.json", index | {"tokens": lengths, "counts": counts})
 
     def _shards(self, batches: Iterable[Ids]) -> Iterator[np.ndarray]:
         """Regroups batches into shards, which share one buffer."""
@@ -127,6 +130,7 @@ class CachedTokens:
 
     def __init__(self, store: Store, index: dict[str, Any]) -> None:
         self.digest: str = index["digest"]
+        self.counts = Counter[str](index.get("counts"))
         self._store, self._folder = store, str(store.folder)
         self._dtype = np.dtype(index["dtype"]).newbyteorder("<")
         self._starts = [0, *itertools.accumulate(index["tokens"])]

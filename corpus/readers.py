@@ -1,6 +1,7 @@
-"""Streams the text out of text, JSON Lines and Parquet files."""
+"""Streams text and records out of text, JSON Lines and Parquet files."""
 
 import codecs
+import contextlib
 import io
 import itertools
 import math
@@ -25,6 +26,9 @@ _TOO_LONG = (
 )
 
 
+type Record = dict[str, Any]
+
+
 class Passage(NamedTuple):
     """A document, or a part of one that is too long to hold in memory."""
 
@@ -38,19 +42,15 @@ def read_batches(piece: Piece, field: str, advance: Callable[[int], object]) -> 
     batch, size = [], 0
     for span in piece:
         file, done = span.file, span.start
-        try:
-            with _open(file) as raw:
-                for passage in _READERS[file.format](raw, span, field):
-                    batch.append(passage)
-                    size += len(passage.text) + 100  # Python's overhead bounds a batch of tiny records.
-                    if size >= BATCH_CHARACTERS:
-                        yield batch
-                        position = max(done, min(raw.tell(), span.stop))
-                        advance(position - done)
-                        batch, size, done = [], 0, position
-        except OSError as error:
-            reason = error.strerror or error
-            raise InputError(f"{file.path}: cannot be read ({reason}). Replace it or leave it out.") from None
+        with _reading(file) as raw:
+            for passage in _READERS[file.format](raw, span, field):
+                batch.append(passage)
+                size += len(passage.text) + 100  # Python's overhead bounds a batch of tiny records.
+                if size >= BATCH_CHARACTERS:
+                    yield batch
+                    position = max(done, min(raw.tell(), span.stop))
+                    advance(position - done)
+                    batch, size, done = [], 0, position
         advance(span.stop - done)
     if batch:
         yield batch
@@ -74,7 +74,51 @@ def _cut(block: bytes) -> int:
     return next((match.end() for match in matches if match), len(block))
 
 
+def read_records(piece: Piece, advance: Callable[[int], object]) -> Iterator[tuple[File, int, Record]]:
+    """Each record with its place, for `bad_record`. A file of another kind is one record, of its bytes."""
+    for span in piece:
+        file = span.file
+        with _reading(file) as raw:
+            if file.format != "text":
+                records = _jsonl_records(raw, span) if file.format == "jsonl" else _parquet_records(raw, span)
+                yield from ((file, place, record) for place, record in records)
+            elif span.start == 0:
+                yield file, 0, {"bytes": raw.read()}
+        advance(span.stop - span.start)
+
+
+def bad_record(file: File, place: int, problem: str) -> InputError:
+    if file.format == "jsonl":
+        return _bad_line(file, place, problem)
+    return InputError(f"{file.path}{f', row {place}' * (file.format == 'parquet')}: {problem}")
+
+
+def text_in(record: Record, field: str) -> str:
+    if not isinstance(text := record.get(field), str):
+        raise ValueError(_not_text(field, text) if field in record else _no_field(field, record))
+    return text
+
+
 def _read_jsonl(raw: IO[bytes], span: Span, field: str) -> Iterator[Passage]:
+    return _passages(span.file, _jsonl_records(raw, span), field)
+
+
+def _read_parquet(raw: IO[bytes], span: Span, field: str) -> Iterator[Passage]:
+    return _passages(span.file, _parquet_records(raw, span, field), field)
+
+
+def _passages(file: File, records: Iterator[tuple[int, Record]], field: str) -> Iterator[Passage]:
+    for place, record in records:
+        try:
+            text = text_in(record, field)
+        except ValueError as error:
+            raise bad_record(file, place, str(error)) from None
+        if len(text) > MAX_RECORD_BYTES // 4 and len(text.encode()) > MAX_RECORD_BYTES:
+            raise bad_record(file, place, _TOO_LONG)
+        yield Passage(text)
+
+
+def _jsonl_records(raw: IO[bytes], span: Span) -> Iterator[tuple[int, Record]]:
     # A line belongs to the span in which it begins, so the line that holds byte `start - 1` is not ours.
     stream, position, stop = _enter(raw, span, max(span.start - 1, 0))
     ours = span.start == 0
@@ -90,44 +134,46 @@ def _read_jsonl(raw: IO[bytes], span: Span, field: str) -> Iterator[Passage]:
                 problem = f"broken JSON ({reason}). Each line must hold one whole JSON object."
                 raise _bad_line(span.file, position, problem) from None
             if not isinstance(record, dict):
-                problem = f'not a JSON object. Write one per line, such as {{"{field}": "..."}}.'
+                problem = 'not a JSON object. Write one per line, such as {"text": "..."}.'
                 raise _bad_line(span.file, position, problem)
-            if not isinstance(text := record.get(field), str):
-                problem = _not_text(field, text) if field in record else _no_field(field, record)
-                raise _bad_line(span.file, position, problem)
-            yield Passage(text)
+            yield position, record
         position += len(line)
         ours = True
 
 
-def _read_parquet(raw: IO[bytes], span: Span, field: str) -> Iterator[Passage]:
+def _parquet_records(raw: IO[bytes], span: Span, field: str | None = None) -> Iterator[tuple[int, Record]]:
     import pyarrow
     import pyarrow.parquet
 
     file = span.file
     try:
         table = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
-        if field not in table.schema_arrow.names:
+        if field and field not in table.schema_arrow.names:
             raise InputError(f"{file.path}: {_no_field(field, table.schema_arrow.names)}")
         # A span takes the same share of the row groups as it has of the bytes.
         first, stop = (byte * table.num_row_groups // file.size for byte in (span.start, span.stop))
         rows_before = sum(table.metadata.row_group(group).num_rows for group in range(first))
         batches = (
-            batch.column(0).to_pylist()
+            batch.to_pylist()
             for group in range(first, stop)
-            for batch in table.iter_batches(128, [group], [field], use_threads=False)
+            for batch in table.iter_batches(128, [group], [field] if field else None, use_threads=False)
         )
-        for row, text in enumerate(itertools.chain.from_iterable(batches), rows_before + 1):
-            if not isinstance(text, str):
-                raise InputError(f"{file.path}, row {row}: {_not_text(field, text)}")
-            if len(text) > MAX_RECORD_BYTES // 4 and len(text.encode()) > MAX_RECORD_BYTES:
-                raise InputError(f"{file.path}, row {row}: {_TOO_LONG}")
-            yield Passage(text)
+        yield from enumerate(itertools.chain.from_iterable(batches), rows_before + 1)
     except (pyarrow.ArrowException, UnicodeDecodeError) as error:
         raise OSError(error) from None
 
 
 _READERS = {"text": _read_text, "jsonl": _read_jsonl, "parquet": _read_parquet}
+
+
+@contextlib.contextmanager
+def _reading(file: File) -> Iterator[IO[bytes]]:
+    try:
+        with _open(file) as raw:
+            yield raw
+    except OSError as error:
+        reason = error.strerror or error
+        raise InputError(f"{file.path}: cannot be read ({reason}). Replace it or leave it out.") from None
 
 
 def _open(file: File) -> IO[bytes]:

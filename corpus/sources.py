@@ -1,17 +1,21 @@
-"""From the `data` section to streams of tokens, building whatever the cache lacks."""
+"""From the `data` section to stored tokens, building whatever the cache lacks."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..configs import RunConfig
 from ..configs.data import SYNTHETIC, DataConfig, Source
 from ..configs.errors import InputError
 from ..configs.paths import as_path, user_cache
-from .build import Text, characters, tokenise
+from .build import Text, characters, labels, tokenise
 from .cache import open_cached
+from .examples import Examples, examples_class
+from .examples.labelled import Labelled, choose_labels
 from .files import find_files
 from .tokenizer import ByteTokenizer, CharTokenizer, Tokenizer
 from .tokenizer_files import find_tokenizer
-from .tokens import Excerpt, Synthetic, Tokens
+from .tokens import EveryNth, Excerpt, Synthetic, Tokens
 
 SYNTHETIC_TRAIN_TOKENS = 1 << 40
 SYNTHETIC_EVAL_BATCHES = 4
@@ -24,6 +28,9 @@ class Corpus:
     train: dict[str, Tokens]
     """By label, in the config's order."""
     eval: dict[str, Tokens]
+    width: int = 0
+    """Of a stored row. With 0, each source is one stream of documents."""
+    notes: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -45,130 +52,157 @@ def load_tokenizer(data: DataConfig) -> Tokenizer:
         raise InputError(f"data.eos_token: `{data.tokenizer}` has an end token of its own. Set it to null.")
     if data.tokenizer == "bytes":
         return ByteTokenizer()
-    if not (texts := _texts(data, _train_sources(data), "data.train")):
+    if not (texts := _texts(data, "train")):
         raise InputError("data.tokenizer: `chars` needs text in data.train. Use `bytes` with synthetic data.")
     return CharTokenizer("".join(sorted(set().union(*map(characters, texts.values())))))
 
 
-def open_corpus(data: DataConfig, vocab_size: int | None, tokenizer: Tokenizer | None = None) -> Corpus:
+def with_labels(config: RunConfig) -> RunConfig:
+    """A classifier's config with its classes filled in."""
+    if not (kind := examples_class(config)) or not issubclass(kind, Labelled):
+        return config
+    found = [*{label for text in _texts(config.data, "train", kind).values() for label in labels(text)}]
+    known, imported = getattr(config.model, "labels", ()), bool(config.model.init_from)
+    return config.with_keys("model", labels=choose_labels(found, known, replaceable=imported))
+
+
+def open_corpus(config: RunConfig, tokenizer: Tokenizer | None = None) -> Corpus:
     """Pass the `tokenizer` of an existing run: the config's may have moved or changed since."""
-    train_texts = _texts(data, _train_sources(data), "data.train")
-    eval_texts = _texts(data, data.eval_sources, "data.eval")
-    tokenizer = _fitting_tokenizer(data, vocab_size, tokenizer, has_text=bool(train_texts or eval_texts))
-    vocab_size = vocab_size or tokenizer.vocab_size
+    sources = _Sources(config, tokenizer, ["train", "eval"])
     # Evaluation sets are small, so a fault in one shows before hours go into the training set.
-    held_out = _open_eval(data, eval_texts, vocab_size, tokenizer) if data.eval_sources else {}
-    train: dict[str, Tokens] = {}
-    for label in (source.label for source in data.train_sources):
-        if label in train_texts:
-            tokens = _open_text(train_texts[label], tokenizer)
-            train[label] = Excerpt(tokens, 0, _cut(tokens, data)) if data.held_out else tokens
-        else:
-            train[label] = Synthetic(f"train {label}", SYNTHETIC_TRAIN_TOKENS, vocab_size, tokenizer.eos_id)
-        if (length := len(train[label])) <= data.seq_len:
-            raise InputError(
-                f"data.train: {label} has {length:,} tokens to train on, and one row needs data.seq_len + 1 "
-                f"= {data.seq_len + 1}. Add text or lower data.seq_len."
-            )
-    if data.held_out:
-        held_out = _open_eval(data, train_texts, vocab_size, tokenizer)
-    return Corpus(tokenizer, vocab_size, train, held_out)
+    evaluation = {} if config.data.held_out else sources.eval()
+    return sources.corpus(sources.train(), evaluation or sources.eval())
 
 
-def open_eval(data: DataConfig, vocab_size: int | None, tokenizer: Tokenizer) -> dict[str, Tokens]:
+def open_eval(config: RunConfig, tokenizer: Tokenizer | None = None) -> Corpus:
     """The evaluation sets alone. The training files are needed only if `data.eval` is a fraction of them."""
-    if data.held_out:
-        texts = _texts(data, _train_sources(data), "data.train")
-    else:
-        texts = _texts(data, data.eval_sources, "data.eval")
-    tokenizer = _fitting_tokenizer(data, vocab_size, tokenizer, has_text=bool(texts))
-    return _open_eval(data, texts, vocab_size or tokenizer.vocab_size, tokenizer)
+    sources = _Sources(config, tokenizer, ["train" if config.data.held_out else "eval"])
+    return sources.corpus({}, sources.eval())
 
 
-def prepare(
-    data: DataConfig, shard: tuple[int, int] | None = None, vocab_size: int | None = None
-) -> Prepared:
+def prepare(config: RunConfig, shard: tuple[int, int] | None = None) -> Prepared:
     """Builds the cache, or share `i` of `n` of it. Whichever share ends last also writes the index."""
     index, shares = shard or (0, 1)
     if not 0 <= index < shares:
         raise InputError(f"--shard {index}/{shares} does not exist. Use i/n with i from 0 to n - 1.")
-    train_texts = _texts(data, _train_sources(data), "data.train")
-    texts = [*_texts(data, data.eval_sources, "data.eval").values(), *train_texts.values()]
-    if not texts:
+    config = with_labels(config)
+    sources = _Sources(config, None, ["train", "eval"])
+    if not (texts := [*sources.texts["eval"].values(), *sources.texts["train"].values()]):
         return Prepared(("Synthetic tokens need no preparation.",), complete=True)
-    tokenizer = _fitting_tokenizer(data, vocab_size, None, has_text=True)
     lines, complete = [], True
     for turn, text in enumerate(texts):
-        store = text.store(tokenizer.fingerprint)
+        store, label = text.store_for(sources.tokenizer, sources.examples), text.source.label
         # Shares take turns at the first piece, or share 0 would get every small source.
         share = ((index + turn) % shares, shares)
-        stored = tokenise(text, tokenizer, store, share) if open_cached(store) is None else []
+        stored = (
+            tokenise(text, sources.tokenizer, sources.examples, share) if open_cached(store) is None else []
+        )
         if (tokens := open_cached(store)) is not None:
-            lines.append(f"{text.label}: {len(tokens):,} tokens in {store.folder}")
+            amount = f"{len(tokens) // sources.width:,} rows" if sources.width else f"{len(tokens):,} tokens"
+            lines.append(f"{label}: {amount} in {store.folder}")
             continue
         owing = sorted({(piece - turn) % shares for piece, done in enumerate(stored) if not done})
         names = ", ".join(f"{i}/{shares}" for i in owing[:8]) + ", ..." * (len(owing) > 8)
-        lines.append(f"{text.label}: {sum(stored)} of {len(stored)} pieces stored; missing shards: {names}")
+        lines.append(f"{label}: {sum(stored)} of {len(stored)} pieces stored; missing shards: {names}")
         complete = False
-    if complete:
-        open_corpus(data, vocab_size, tokenizer)  # What training would refuse is better refused now.
-    return Prepared(tuple(lines), complete)
+    # What training would refuse is better refused now.
+    notes = open_corpus(config, sources.tokenizer).notes if complete else ()
+    return Prepared((*lines, *notes), complete)
 
 
-def _train_sources(data: DataConfig) -> Sequence[Source]:
-    if not data.train_sources:
+class _Sources:
+    def __init__(self, config: RunConfig, tokenizer: Tokenizer | None, needed: Sequence[str]) -> None:
+        self._data, kind = config.data, examples_class(config)
+        self.texts = {key: _texts(config.data, key, kind) for key in needed}
+        self.tokenizer = _fitting_tokenizer(config, tokenizer, has_text=any(self.texts.values()))
+        self.examples = kind(config, self.tokenizer) if kind else None
+        self.width = self.examples.width if self.examples else 0
+        self._vocab_size = config.model.vocab_size or self.tokenizer.vocab_size
+        self._notes: dict[str, str] = {}
+
+    def corpus(self, train: dict[str, Tokens], evaluation: dict[str, Tokens]) -> Corpus:
+        return Corpus(
+            self.tokenizer, self._vocab_size, train, evaluation, self.width, (*self._notes.values(),)
+        )
+
+    def train(self) -> dict[str, Tokens]:
+        data = self._data
+        sets = {
+            s.label: self._open("train", s.label, False, SYNTHETIC_TRAIN_TOKENS) for s in data.train_sources
+        }
+        for label, tokens in sets.items():
+            if self.width and not len(tokens):
+                raise InputError(
+                    f"data.train: {self._notes[label]} None is left. Add some, or raise data.seq_len."
+                )
+            if not self.width and len(tokens) <= data.seq_len:
+                raise InputError(
+                    f"data.train: {label} has {len(tokens):,} tokens to train on, and one row needs data.seq_len + 1 "
+                    f"= {data.seq_len + 1}. Add text or lower data.seq_len."
+                )
+        return sets
+
+    def eval(self) -> dict[str, Tokens]:
+        data, length = self._data, SYNTHETIC_EVAL_BATCHES * self._data.tokens_per_step + 1
+        key, sources = ("train", data.train_sources) if data.held_out else ("eval", data.eval_sources)
+        sets = {source.label: self._open(key, source.label, True, length) for source in sources}
+        for label, tokens in sets.items():
+            if len(tokens) < 2:
+                way_out = "Hold out a larger fraction" if data.held_out else "Add text, or leave the set out"
+                lack = "no example" if self.width else f"{len(tokens)} tokens, and a loss needs 2"
+                raise InputError(f"data.eval: {label} has {lack}. {way_out}.")
+        return sets
+
+    def _open(self, key: str, label: str, evaluating: bool, synthetic_length: int) -> Tokens:
+        if not (text := self.texts[key].get(label)):
+            seed = f"{'eval' if evaluating else 'train'} {label}"
+            return Synthetic(seed, synthetic_length, self._vocab_size, self.tokenizer.eos_id)
+        while (tokens := open_cached(text.store_for(self.tokenizer, self.examples))) is None:
+            tokenise(text, self.tokenizer, self.examples)
+        if self.examples:
+            self._notes[label] = f"{label}: {self.examples.report(tokens.counts)}."
+        if not (share := self._data.held_out):
+            return tokens
+        if self.width:
+            return EveryNth(tokens, self.width, math.ceil(len(tokens) // self.width * share), evaluating)
+        cut = len(tokens) - round(len(tokens) * share)
+        return Excerpt(tokens, cut, len(tokens)) if evaluating else Excerpt(tokens, 0, cut)
+
+
+def _texts(data: DataConfig, key: str, kind: type[Examples] | None = None) -> dict[str, Text]:
+    """The sources of `data.train` or `data.eval` that have files, by label."""
+    if key == "train" and not data.train_sources:
         raise InputError("data.train is not set. Name a file, a folder or a glob: data.train=corpus/*.jsonl")
-    return data.train_sources
-
-
-def _texts(data: DataConfig, sources: Sequence[Source], key: str) -> dict[str, Text]:
-    """The sources that have files, by label."""
     cache = as_path(data.cache) if data.cache else user_cache() / "tokens"
+    sources: Sequence[Source] = data.train_sources if key == "train" else data.eval_sources
+    if kind and any(source.path == SYNTHETIC for source in sources):
+        raise InputError(f"data.{key}: this task needs records, and `{SYNTHETIC}` has none. Name some files.")
+    select = kind.select if kind else list
     return {
-        source.label: Text(source.label, find_files(source.path, key, cache), source.field, cache)
+        source.label: Text(source, select(find_files(source.path, f"data.{key}", cache)), cache)
         for source in sources
         if source.path != SYNTHETIC
     }
 
 
-def _fitting_tokenizer(
-    data: DataConfig, vocab_size: int | None, tokenizer: Tokenizer | None, has_text: bool
-) -> Tokenizer:
-    if vocab_size and not has_text:  # A benchmark of a large preset shouldn't need its gated tokenizer.
+def _fitting_tokenizer(config: RunConfig, tokenizer: Tokenizer | None, has_text: bool) -> Tokenizer:
+    vocab_size = config.model.vocab_size
+    # A benchmark of a large preset shouldn't need its gated tokenizer.
+    if vocab_size and not has_text and (config.data.tokenizer == "bytes" or not config.model.init_from):
         return tokenizer or ByteTokenizer()
-    tokenizer = tokenizer or load_tokenizer(data)
+    tokenizer = tokenizer or load_tokenizer(config.data)
     if vocab_size and (size := tokenizer.vocab_size) > vocab_size:
         detail = f" ({size - 1} and an end token, as data.eos_token names none)" * tokenizer.eos_appended
+        way_out = (
+            "Use the model's own"
+            if config.model.init_from
+            else f"Raise model.vocab_size to {size}, or set it to null"
+        )
         raise InputError(
-            f"data.tokenizer has {size} tokens{detail}, but model.vocab_size is {vocab_size}. "
-            f"Raise model.vocab_size to {size}, or set it to null."
+            f"data.tokenizer has {size} tokens{detail}, but model.vocab_size is {vocab_size}. {way_out}."
+        )
+    if config.task.name == "mlm" and tokenizer.id_of("mask_token") is None:
+        raise InputError(
+            "task.name=mlm needs a mask token, and data.tokenizer has none. Use BERT's, or `bytes`."
         )
     return tokenizer
-
-
-def _open_text(text: Text, tokenizer: Tokenizer) -> Tokens:
-    store = text.store(tokenizer.fingerprint)
-    while (tokens := open_cached(store)) is None:
-        tokenise(text, tokenizer, store)
-    return tokens
-
-
-def _open_eval(
-    data: DataConfig, texts: dict[str, Text], vocab_size: int, tokenizer: Tokenizer
-) -> dict[str, Tokens]:
-    sets: dict[str, Tokens] = {}
-    for label in (source.label for source in (data.train_sources if data.held_out else data.eval_sources)):
-        if label in texts:
-            tokens = _open_text(texts[label], tokenizer)
-            sets[label] = Excerpt(tokens, _cut(tokens, data), len(tokens)) if data.held_out else tokens
-        else:
-            length = SYNTHETIC_EVAL_BATCHES * data.tokens_per_step + 1
-            sets[label] = Synthetic(f"eval {label}", length, vocab_size, tokenizer.eos_id)
-        if (length := len(sets[label])) < 2:
-            way_out = "Hold out a larger fraction" if data.held_out else "Add text, or leave the set out"
-            raise InputError(f"data.eval: {label} has {length} tokens, and a loss needs 2. {way_out}.")
-    return sets
-
-
-def _cut(tokens: Tokens, data: DataConfig) -> int:
-    return len(tokens) - round(len(tokens) * data.held_out)

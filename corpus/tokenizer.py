@@ -46,6 +46,32 @@ class Tokenizer(ABC):
         (ids,) = self._encode([Passage(text)])
         return ids if self._has_start(ids) else np.concatenate([self.start_ids, ids], dtype=np.int32)
 
+    def encode_chat(self, texts: Sequence[str]) -> list[Ids]:
+        """A template writes its own special tokens, so none is added."""
+        end = self.settings["eos_token"]
+        if not self.settings.get("split_special_tokens"):
+            return self._encode([*map(Passage, texts)])
+        turns = (self._encode([*map(Passage, text.split(end))]) for text in texts)
+        return [np.concatenate([np.append(ids, self.eos_id) for ids in each])[:-1] for each in turns]
+
+    @cached_property
+    def special_ids(self) -> set[int]:
+        return {
+            self.eos_id,
+            *(token["id"] for token in self.spec.get("added_tokens") or () if token["special"]),
+        }
+
+    def token(self, id_: int) -> str:
+        return next(token for token, number in self.vocab.items() if number == id_)
+
+    def id_of(self, role: str) -> int | None:
+        """Of `pad_token`, `mask_token` and the like."""
+        return self.vocab.get(self.settings.get(role, ""))
+
+    @cached_property
+    def vocab(self) -> dict[str, int]:
+        return compile_spec(self.spec).get_vocab()
+
     def encode_documents(self, passages: Sequence[Passage]) -> Ids:
         """Documents end to end, each begun like a prompt and followed by exactly one end token."""
         # Where one token serves as both, the end of a document is already the start of the next.
@@ -95,7 +121,8 @@ class ByteTokenizer(Tokenizer):
         vocab = [f"<0x{byte:02X}>" for byte in range(256)]
         decoder = {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]}
         spec = _lookup_spec(vocab, decoder, byte_fallback=True)
-        super().__init__(spec, {"eos_token": vocab[255], "split_special_tokens": True}, 256, eos_id=255)
+        settings = {"eos_token": vocab[255], "mask_token": vocab[254], "split_special_tokens": True}
+        super().__init__(spec, settings, 256, eos_id=255)
 
     def _encode(self, passages: Sequence[Passage]) -> list[Ids]:
         return [np.frombuffer(passage.text.encode(), np.uint8).astype(np.int32) for passage in passages]
@@ -112,7 +139,12 @@ class CharTokenizer(Tokenizer):
         self._id_of = np.full(sys.maxunicode + 1, len(characters) + 1, np.int32)
         self._id_of[code_points(characters)] = np.arange(len(characters))
         spec = _lookup_spec(self._vocab, {"type": "Fuse"}, unk_token=UNKNOWN)
-        settings = {"eos_token": END, "unk_token": UNKNOWN, "split_special_tokens": True}
+        settings = {
+            "eos_token": END,
+            "unk_token": UNKNOWN,
+            "mask_token": UNKNOWN,
+            "split_special_tokens": True,
+        }
         super().__init__(spec, settings, len(self._vocab), eos_id=len(characters))
 
     def _encode(self, passages: Sequence[Passage]) -> list[Ids]:
@@ -125,7 +157,7 @@ class CharTokenizer(Tokenizer):
 class HuggingFaceTokenizer(Tokenizer):
     def __init__(self, spec: Json, settings: Json, engine: Any) -> None:
         self._engine = engine
-        vocab = engine.get_vocab()
+        self.vocab = vocab = engine.get_vocab()
         super().__init__(spec, settings, max(vocab.values()) + 1, vocab[settings["eos_token"]])
         if engine.encode("").ids:  # The post-processor adds tokens: keep those that it puts in front.
             plain, dressed = self._run(["a"])[0], engine.encode("a").ids

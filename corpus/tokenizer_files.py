@@ -1,26 +1,31 @@
 """Loads a tokenizer from a file, a folder or the Hugging Face Hub, and finds its end token."""
 
-import contextlib
-import json
 import os
 import re
 
 from ..configs.errors import InputError
+from ..configs.hub import fetch, is_hub_name, read_json
 from ..configs.paths import Path, as_path
 from .tokenizer import END, ByteTokenizer, CharTokenizer, HuggingFaceTokenizer, Json, Tokenizer, compile_spec
 
-_SIDE_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json", "chat_template.jinja")
+_SIDE_FILES = (
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "config.json",
+    "generation_config.json",
+    "chat_template.jinja",
+)
+_KEY = "data.tokenizer"
 _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 _WELL_KNOWN_ENDS = (END, "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "<|eos|>", "[EOS]", "[SEP]")
 
 
 def find_tokenizer(name: str, eos_token: str | None) -> Tokenizer:
-    path = as_path(name)
-    if path.exists():
-        return _load(path / "tokenizer.json" if path.is_dir() else path, eos_token)
-    if name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+    if is_hub_name(name):
+        return _load(fetch(name, ["tokenizer.json"], _SIDE_FILES, key=_KEY) / "tokenizer.json", eos_token)
+    if not (path := as_path(name)).exists():
         raise InputError(f"data.tokenizer: {path} does not exist. Name a tokenizer.json or its folder.")
-    return _load(_download(name), eos_token)
+    return _load(path / "tokenizer.json" if path.is_dir() else path, eos_token)
 
 
 def load_saved_tokenizer(folder: str | os.PathLike[str]) -> Tokenizer:
@@ -28,30 +33,12 @@ def load_saved_tokenizer(folder: str | os.PathLike[str]) -> Tokenizer:
     return _load(as_path(folder) / "tokenizer.json", None)
 
 
-def _download(name: str) -> Path:
-    from huggingface_hub import errors, hf_hub_download
-
-    try:
-        file = hf_hub_download(name, "tokenizer.json")
-        for side_file in _SIDE_FILES:  # They land beside the first, and each of them is optional.
-            with contextlib.suppress(errors.EntryNotFoundError):
-                hf_hub_download(name, side_file)
-        return as_path(file)
-    except errors.GatedRepoError:
-        problem = "is gated. Accept its terms on huggingface.co and set HF_TOKEN"
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        problem = "is not `bytes`, `chars`, a path or a Hugging Face model. Check the name, or set HF_TOKEN"
-    except errors.RemoteEntryNotFoundError:
-        problem = "has no tokenizer.json. Save one with Transformers and name that file"
-    except OSError as error:
-        problem = f"is not a path, and downloading it failed ({type(error).__name__}). Check name and network"
-    raise InputError(f"data.tokenizer: {name} {problem}.")
-
-
 def _load(file: Path, eos_token: str | None) -> Tokenizer:
-    spec = _read_json(file)
+    if not (spec := read_json(file, _KEY)):
+        raise InputError(f"{file} is missing or empty. Check data.tokenizer.")
     try:
         if not eos_token and (built_in := _built_in(spec)):
+            built_in.settings |= _settings(file.parent, {})
             return built_in
         # Stored truncation would drop most of each document, and dropout would make the ids random.
         spec |= {"truncation": None, "padding": None}
@@ -85,20 +72,26 @@ def _built_in(spec: Json) -> Tokenizer | None:
 def _settings(folder: Path, vocab: dict[str, int]) -> Json:
     """What the files beside a tokenizer.json say about its special tokens and its chat template."""
     *json_files, template = (folder / name for name in _SIDE_FILES)
-    config, token_map, model = (_read_json(file) if file.exists() else {} for file in json_files)
+    config, token_map, model, generation = (read_json(file, _KEY) for file in json_files)
     settings: Json = {}
     end_ids = model.get("eos_token_id")
     end_id = end_ids[0] if isinstance(end_ids, list) and end_ids else end_ids
     by_id = {"eos_token": next((token for token, id_ in vocab.items() if id_ == end_id), None)}
-    for stated in (by_id, token_map, config):  # Later ones win.
+    berts = {role: f"[{role.removesuffix('_token').upper()}]" for role in _ROLES}
+    for stated in (berts, by_id, token_map, config):  # Later ones win.
         for role in _ROLES:
             token = stated.get(role)
             token = token.get("content") if isinstance(token, dict) else token
             if isinstance(token, str) and token in vocab:
                 settings[role] = token
-    if chat_template := template.read_text() if template.exists() else config.get("chat_template"):
-        settings["chat_template"] = chat_template
-    return settings
+    chat = template.read_text("utf-8-sig") if template.exists() else config.get("chat_template")
+    if isinstance(chat, list):
+        chat = next((each["template"] for each in chat if each["name"] == "default"), None)
+    # A run folder has no generation_config.json, so its tokenizer carries that for the export.
+    generation = config.get("generation") or ({"eos_token_id": end_ids} if end_ids else {}) | generation
+    return settings | {
+        key: value for key, value in {"chat_template": chat, "generation": generation}.items() if value
+    }
 
 
 def _with_end_token(spec: Json, eos_id: int, file: Path) -> Json:
@@ -112,13 +105,3 @@ def _with_end_token(spec: Json, eos_id: int, file: Path) -> Json:
         )
     flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
     return spec | {"added_tokens": [*added, {"id": eos_id, "content": END, "special": True, **flags}]}
-
-
-def _read_json(file: Path) -> Json:
-    try:
-        content = json.loads(file.read_bytes())
-    except (OSError, ValueError) as error:
-        raise InputError(f"{file}: cannot be read as JSON ({error}). Check data.tokenizer.") from None
-    if not isinstance(content, dict):
-        raise InputError(f"{file}: holds no JSON object. Check data.tokenizer.")
-    return content

@@ -42,6 +42,26 @@ class Excerpt:
         return self._whole.read(self._start + start, self._start + stop)
 
 
+class EveryNth:
+    """`held` of another stream's rows, evenly spread, or all the others. Labelled files are often sorted."""
+
+    def __init__(self, whole: Tokens, width: int, held: int, those: bool) -> None:
+        self._whole, self._width, self._those = whole, width, those
+        self._all = len(whole) // width
+        self._rows = held if those else self._all - held
+        self.digest = digest_of(whole.digest, held, those)
+
+    def __len__(self) -> int:
+        return self._rows * self._width
+
+    def read(self, start: int, stop: int) -> Ids:
+        """One row."""
+        row = start // self._width
+        # Two Beatty sequences, which between them take every row once.
+        place = ((row + 1) * self._all - 1) // self._rows if self._those else row * self._all // self._rows
+        return self._whole.read(place * self._width, (place + 1) * self._width)
+
+
 class Synthetic:
     """One document of uniform random ids, each computed from its position."""
 

@@ -17,6 +17,7 @@ from .lines import Row, read_rows
 FORMAT = 1
 MARKER = "meshrun.json"
 ORBAX_MARKER = "commit_success.txt"
+FROZEN = "frozen"  # In place of a step: the weights that a run never changes, stored once.
 _LIBRARIES = (
     "meshrun",
     "jax",
@@ -94,8 +95,8 @@ class RunFolder:
     def events(self) -> list[Row]:
         return read_rows(self.events_path)
 
-    def checkpoint_path(self, step: int) -> Path:
-        return self._checkpoints / str(step)
+    def checkpoint_path(self, step: int | str) -> Path:
+        return self.path / FROZEN if step == FROZEN else self._checkpoints / str(step)
 
     def checkpoint_steps(self) -> list[int]:
         return sorted(
@@ -114,11 +115,11 @@ class RunFolder:
                 saves = [save for save in saves if save["step"] <= event["step"]]
         return saves
 
-    def commit_checkpoint(self, step: int, record: dict[str, Any]) -> None:
+    def commit_checkpoint(self, step: int | str, record: dict[str, Any]) -> None:
         """Makes a checkpoint count. Call it once Orbax has finished on every host."""
         _write_json(self.checkpoint_path(step) / MARKER, record | {"seal": _seal(record)})
 
-    def checkpoint_record(self, step: int) -> dict[str, Any]:
+    def checkpoint_record(self, step: int | str) -> dict[str, Any]:
         try:
             record = _read_json(self.checkpoint_path(step) / MARKER)
         except (InputError, FileNotFoundError):
@@ -127,7 +128,7 @@ class RunFolder:
             raise Damaged(self.checkpoint_path(step), f"{MARKER} fails its checksum")
         return record
 
-    def delete_checkpoint(self, step: int) -> None:
+    def delete_checkpoint(self, step: int | str) -> None:
         fresh(self.checkpoint_path(step) / MARKER).unlink(missing_ok=True)
         self.checkpoint_path(step).rmtree(missing_ok=True)
 

@@ -77,7 +77,7 @@ def _absolute_paths(config: RunConfig) -> Iterator[str]:
     for key in ["run.dir", "run.branch_from", *["data.tokenizer"] * is_file]:
         anchored[key] = given[key] and str(as_path(given[key]))
     for key, value in anchored.items():
-        if value != given[key]:
+        if value != given[key] or (value and key == "model.init_from"):  # Loading has anchored that one.
             yield f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
 
 

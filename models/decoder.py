@@ -1,4 +1,4 @@
-"""What causal language models share: embedding, stack, norm and head."""
+"""What language models share: a head over the vocabulary, and for causal ones all the rest."""
 
 from collections.abc import Callable
 
@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Int
 from ..configs.model import ModelConfig
 from ..sharding.axes import STREAM, constrain
 from .context import Auxiliary, Context
+from .kernels.plain_attention import soft_cap
 from .layers.block import Layer, Stream
 from .layers.dropout import dropout
 from .layers.linear import Table
@@ -16,7 +17,27 @@ from .layers.norms import Norm
 from .layers.stack import Stack
 
 
-class Decoder(nnx.Module):
+class LanguageModel(nnx.Module):
+    """The head is left to the loss, which never holds all logits."""
+
+    vocab_size: int
+    logit_cap: float | None = None
+
+    def __call__(self, tokens: Int[Array, "batch length"], context: Context) -> tuple[Stream, Auxiliary]:
+        """The final hidden states."""
+        raise NotImplementedError
+
+    @property
+    def head_weight(self) -> Float[Array, "padded_vocab embed"]:
+        raise NotImplementedError
+
+    def logits(self, hidden: Float[Array, "*rows embed"]) -> Float[Array, "*rows vocab"]:
+        head = self.head_weight.astype(hidden.dtype)
+        logits = jnp.einsum("...e,ve->...v", hidden, head, preferred_element_type=jnp.float32)
+        return soft_cap(logits[..., : self.vocab_size], self.logit_cap)
+
+
+class Decoder(LanguageModel):
     def __init__(
         self, config: ModelConfig, make_block: Callable[[nnx.Rngs], Layer], norm: Norm, rngs: nnx.Rngs
     ) -> None:
@@ -33,17 +54,16 @@ class Decoder(nnx.Module):
         return self.embedding(tokens)
 
     def __call__(self, tokens: Int[Array, "batch length"], context: Context) -> tuple[Stream, Auxiliary]:
-        """The final hidden states. The head is left to the loss, which never holds all logits."""
-        x = constrain(self.embed(tokens, context).astype(context.compute.dtype), *STREAM)
-        x, auxiliary = self.stack(dropout(x, self.dropout_rate, context.fork(0)), context.fork(1))
+        x, auxiliary = through(self.stack, self.embed(tokens, context), self.dropout_rate, context)
         return self.norm(x), auxiliary
 
     @property
     def head_weight(self) -> Float[Array, "padded_vocab embed"]:
         return (self.head or self.embedding).weight[...]
 
-    def logits(self, hidden: Float[Array, "*rows embed"]) -> Float[Array, "*rows vocab"]:
-        head = self.head_weight.astype(hidden.dtype)
-        return jnp.einsum("...e,ve->...v", hidden, head, preferred_element_type=jnp.float32)[
-            ..., : self.vocab_size
-        ]
+
+def through(
+    stack: Stack, embedded: Stream, dropout_rate: float, context: Context
+) -> tuple[Stream, Auxiliary]:
+    x = constrain(embedded.astype(context.compute.dtype), *STREAM)
+    return stack(dropout(x, dropout_rate, context.fork(0)), context.fork(1))

@@ -5,16 +5,19 @@ from ..configs.model import ModelConfig
 
 def parameters(model: ModelConfig) -> int:
     """Without the rows that pad the vocabulary."""
-    tables = (1 if model.tie_embeddings else 2) * model.vocab * model.d_model
-    return model.layers * (model.attention_weights + model.mlp_weights) + tables + model.vector_weights
+    blocks = model.layers * (model.attention_weights + model.mlp_weights)
+    return blocks + model.table_weights + model.vector_weights
 
 
 def flops_per_token(model: ModelConfig, seq_len: int) -> float:
     """Matrix products, forward and backward. Causal attention counts as half, and recomputation not at all."""
-    weights = (
-        model.layers * (model.attention_weights + model.active_mlp_weights) + model.vocab * model.d_model
-    )
-    window = min(model.sliding_window or seq_len, seq_len)
-    keys_seen = window - window**2 / (2 * seq_len)
-    attention = model.layers * 2 * model.heads * model.head_dim * keys_seen
-    return 6 * (weights + attention)
+    weights = model.layers * (model.attention_weights + model.active_mlp_weights) + model.outer_weights_used
+    # Frozen weights get no gradient, and adapters are too small to count.
+    return (4 if model.lora else 6) * weights + 6 * attention_products(model, seq_len)
+
+
+def attention_products(model: ModelConfig, seq_len: int) -> float:
+    """Multiplications for one token, forward."""
+    windows = [min(window or seq_len, seq_len) for window in model.windows]
+    keys_seen = sum(w - w**2 / (2 * seq_len) if model.causal else seq_len for w in windows)
+    return 2 * model.heads * model.head_dim * keys_seen

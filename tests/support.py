@@ -10,13 +10,20 @@ from pathlib import Path
 
 import jax
 import numpy as np
+from safetensors.numpy import load_file
 
+from meshrun.cli.saved_model import open_model
 from meshrun.configs import load_config
+from meshrun.models.blueprint import overlaid
+from meshrun.models.context import Context
 from meshrun.sharding.layout import Layout
 from meshrun.trainer.data.packing import pack
 from meshrun.trainer.program import Program
+from meshrun.trainer.trained import load_trained
 
 ROOT = Path(__file__).parent.parent
+REFERENCES = ROOT / "tests/models/references"
+TORCH_PYTHON = ROOT / ".venv/torch/bin/python"
 MESHRUN = [sys.executable, "-P", "-m", "meshrun.cli"]
 TINY = [
     "model={layers: 2, d_model: 32, heads: 4, kv_heads: 2, mlp_dim: 48}",
@@ -104,3 +111,61 @@ def wait_for(condition, seconds=120):
 
 def events(run, name):
     return [event for event in rows(run / "events.jsonl") if event["event"] == name]
+
+
+def write_records(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def tensors(folder):
+    return {name: array for file in folder.glob("*.safetensors") for name, array in load_file(file).items()}
+
+
+def logits_of(program, weights, inputs):
+    """Of tokens, or of images with their channels first."""
+
+    def run(weights, inputs):
+        positions = np.broadcast_to(np.arange(inputs.shape[1]), inputs.shape[:2])
+        model, context = program.blueprint.bind(weights), Context(positions, np.ones_like(positions))
+        output = model(inputs.transpose(0, 2, 3, 1) if inputs.ndim == 4 else inputs, context)
+        return model.logits(output[0]) if isinstance(output, tuple) else output
+
+    return np.asarray(program.jit(run)(weights, inputs))
+
+
+def opened(name, *overrides):
+    """A MODEL's program and all its weights."""
+    saved, config, _ = open_model(str(name), overrides)
+    ours, params, frozen = load_trained(saved, config)
+    return ours, overlaid(frozen, params)
+
+
+def write_chat_tokenizer(folder):
+    """A word for each letter from a to g. Both it and its template add `<s>`. Text ends at 2, and a turn at 7."""
+    words = ["<unk>", "<s>", "</s>", "user", "assistant", "system", "tool", "<end>", *"abcdefg"]
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip", "normalized"], False)
+    start, text = {"SpecialToken": {"id": "<s>", "type_id": 0}}, {"Sequence": {"id": "A", "type_id": 0}}
+    spec = dict.fromkeys(["truncation", "padding", "normalizer", "decoder"]) | {
+        "version": "1.0",
+        "added_tokens": [
+            {"id": n, "content": w, "special": True, **flags} for n, w in enumerate(words) if "<" in w
+        ],
+        "pre_tokenizer": {"type": "WhitespaceSplit"},
+        "post_processor": {
+            "type": "TemplateProcessing",
+            "single": [start, text],
+            "pair": [start, text, {"Sequence": {"id": "B", "type_id": 0}}],
+            "special_tokens": {"<s>": {"id": "<s>", "ids": [1], "tokens": ["<s>"]}},
+        },
+        "model": {"type": "WordLevel", "vocab": {w: n for n, w in enumerate(words)}, "unk_token": "<unk>"},
+    }
+    template = (
+        "{{ bos_token }}{% for m in messages %} {{ m.role }} {{ m.content }} <end> a{% endfor %}"
+        "{{ ' assistant' if add_generation_prompt }}"
+    )
+    folder.mkdir(exist_ok=True)
+    (folder / "tokenizer.json").write_text(json.dumps(spec))
+    settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder

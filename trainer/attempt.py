@@ -5,6 +5,7 @@ import time
 import jax
 
 from ..configs.errors import RunError
+from ..configs.families import OwnConfig
 from ..journal import Journal
 from ..journal.claim import Claim
 from ..journal.faults import without_secrets
@@ -60,7 +61,7 @@ class Attempt:
     def _train(self, journal: Journal, watchdog: Watchdog) -> TrainState:
         compiling = self.program.compile_ahead(audit_first=bool(self.start.origin))
         history = History(self.start, self.program, journal, self.ledger)
-        state = self._first_state(history, journal)
+        state, frozen = self._first_state(history, journal), history.frozen()
         with self.ledger.during("compile"):
             train_step = compiling.result()
             hosts.barrier("compiled")
@@ -68,7 +69,7 @@ class Attempt:
         with stop_requests() as should_stop:
             while (step := int(state.step)) < self.config.run.steps:
                 start = history.start
-                loop = Loop(start, self.program, journal, self.ledger, watchdog)
+                loop = Loop(start, self.program, frozen, journal, self.ledger, watchdog)
                 try:
                     with Saves(start, self.program, step, journal, self.ledger, self._fence) as saves:
                         return loop.run(train_step, state, saves, should_stop)
@@ -88,10 +89,10 @@ class Attempt:
         return journal
 
     def _first_state(self, history: History, journal: Journal) -> TrainState:
-        layout, size = self.program.layout, parameters(self.config.model)
+        layout, size = self.program.layout, self._size()
         kind, count = layout.device.device_kind, layout.mesh.size
-        say(f"{size:,} parameters on {count} x {kind}, mesh={layout.sizes}, in {self.start.folder.path}")
-        for note in self.program.notes:
+        say(f"{size} on {count} x {kind}, mesh={layout.sizes}, in {self.start.folder.path}")
+        for note in (*self.start.corpus.notes, *self.program.notes):
             say(note)
         state, source = history.newest()
         step = int(state.step)
@@ -102,6 +103,11 @@ class Attempt:
             finished = step == self.config.run.steps
             say(f"Restored {source}." + " The run is finished; raise run.steps to extend it." * finished)
         return state
+
+    def _size(self) -> str:
+        model, trained = self.config.model, sum(x.size for x in jax.tree.leaves(self.program.stored.params))
+        whole = trained if isinstance(model, OwnConfig) else parameters(model)
+        return f"{whole:,} parameters" + f", training {trained:,}," * bool(model.lora)
 
     def _go_back(self, history: History, setback: Diverged | Miscomputed, journal: Journal) -> TrainState:
         if isinstance(setback, Diverged):

@@ -92,6 +92,8 @@ def _obstacle(kernel: str, config: RunConfig, layout: Layout, dtype: Any) -> str
         widest = 256 if _nvidia_capability(device) >= 9 else 128
         if _nvidia_capability(device) < 8:
             return "cuDNN needs an NVIDIA GPU from Ampere on"
+        if getattr(config.model, "attention_cap", None):
+            return "cuDNN cannot cap scores"
         if dtype == jnp.float32:
             return "cuDNN needs a step.precision of 16 bits or fewer"
         if head_dim % 8 or head_dim > widest:

@@ -1,40 +1,45 @@
 """The loss over whole evaluation sets."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
+import numpy as np
 
-from ..corpus import Tokens
+from ..corpus import Corpus
 from ..models.blueprint import Params
 from .data.batches import EvalBatches
 from .data.feed import feed
 from .program import Program
+from .tasks import Loss
 
 
 def evaluate(
     program: Program,
     params: Params,
-    sets: Mapping[str, Tokens],
-    eos_id: int,
-    most_batches: int | None,
+    frozen: Params,
+    corpus: Corpus,
     on_batch: Callable[[jax.Array], None] = lambda _: None,
 ) -> dict[str, Any]:
-    """`loss` and `tokens` over all sets together, and under `sets` for each."""
-    data, sums = program.config.data, {}
-    for name, tokens in sets.items():
-        source = EvalBatches(data, tokens, eos_id)
-        with feed(source.read, range(len(source))[:most_batches], program.batch, data) as batches:
-            losses = []
+    """`loss`, `tokens` and the task's own figures, over all sets together and under `sets` for each."""
+    config, sets = program.config, {}
+    for name in corpus.eval:
+        source, losses = EvalBatches(program.step.task, corpus, name), []
+        with feed(
+            source.read, range(len(source))[: config.eval.batches], program.batch, config.data
+        ) as batches:
             for batch in batches:
-                losses.append(program.eval_step(params, batch))
+                losses.append(program.eval_step(params, batch, frozen))
                 on_batch(losses[-1].total)
-        losses = jax.device_get(losses)
-        sums[name] = math.fsum(loss.total for loss in losses), math.fsum(loss.weight for loss in losses)
-    overall = _summary(*map(math.fsum, zip(*sums.values(), strict=True)))
-    return overall | {"sets": {name: _summary(*pair) for name, pair in sums.items()}}
+        sets[name] = jax.device_get(losses)
+    overall = _summary([loss for losses in sets.values() for loss in losses])
+    return overall | {"sets": {name: _summary(losses) for name, losses in sets.items()}}
 
 
-def _summary(total: float, weight: float) -> dict[str, Any]:
-    return {"loss": total / weight if weight else math.nan, "tokens": round(weight)}
+def _summary(losses: list[Loss]) -> dict[str, Any]:
+    total, weight, metrics = jax.tree.map(lambda *each: np.sum(each, 0, np.float64), *losses)
+    sums = {"loss": total} | {name: value for name, value in metrics.items() if not value.ndim}
+    return {name: float(value / weight) if weight else math.nan for name, value in sums.items()} | {
+        "tokens": round(weight)
+    }

@@ -6,6 +6,7 @@ import jax
 
 from ..journal import Journal
 from ..journal.ledger import Ledger
+from ..models.blueprint import Params
 from .checkpoint.saves import Saves
 from .data.batches import TrainBatches
 from .data.feed import feed
@@ -19,14 +20,20 @@ from .recovery.watchdog import Watchdog, is_ready
 from .start import Start
 from .state import TrainState
 from .step import Metrics
-from .tasks import Batch
+from .tasks import Batch, make_task
 
 
 class Loop:
     def __init__(
-        self, start: Start, program: Program, journal: Journal, ledger: Ledger, watchdog: Watchdog
+        self,
+        start: Start,
+        program: Program,
+        frozen: Params,
+        journal: Journal,
+        ledger: Ledger,
+        watchdog: Watchdog,
     ) -> None:
-        self.config, self.corpus, self.program = start.config, start.corpus, program
+        self.config, self.corpus, self.program, self.frozen = start.config, start.corpus, program, frozen
         self.journal, self.ledger, self.watchdog = journal, ledger, watchdog
 
     def run(
@@ -42,7 +49,7 @@ class Loop:
             ChipChecks(self.program, first, self.journal, self.ledger),
             config.recovery.check_every,
         )
-        read = TrainBatches(config.data, self.corpus, config.run.seed).read
+        read = TrainBatches(make_task(config), self.corpus).read
         with (
             feed(read, range(first, last), self.program.batch, config.data) as batches,
             self.ledger.during("steps"),
@@ -52,9 +59,11 @@ class Loop:
                 self.watchdog.step = step
                 batch = self._next(batches, state)
                 if check_every and step % check_every == 0:
-                    state, metrics = chips.checked(lambda s, batch=batch: train_step(s, batch), state, step)
+                    state, metrics = chips.checked(
+                        lambda s, batch=batch: train_step(s, batch, self.frozen), state, step
+                    )
                 else:
-                    state, metrics = train_step(state, batch)
+                    state, metrics = train_step(state, batch, self.frozen)
                 self.watchdog.expect(metrics["loss"])
 
                 ending = should_stop() or step == last
@@ -89,11 +98,13 @@ class Loop:
         return seconds["steps"] + seconds["data"]
 
     def _evaluate(self, state: TrainState) -> dict[str, float]:
-        sets, eos_id, most = self.corpus.eval, self.corpus.tokenizer.eos_id, self.config.eval.batches
         with self.ledger.during("eval"):
-            result = evaluate(self.program, state.params, sets, eos_id, most, self.watchdog.expect)
-        each = {f"eval_loss/{name}": one["loss"] for name, one in result["sets"].items()}
-        return {"eval_loss": result["loss"]} | (each if len(each) > 1 else {})
+            result = evaluate(self.program, state.params, self.frozen, self.corpus, self.watchdog.expect)
+        sets = result.pop("sets")
+        named = {"": result} | ({f"/{name}": one for name, one in sets.items()} if len(sets) > 1 else {})
+        return {
+            f"eval_{key}{name}": one[key] for name, one in named.items() for key in one if key != "tokens"
+        }
 
     def _log(self, step: int, metrics: Metrics, seconds: float, evaluation: dict[str, float]) -> None:
         values = {name: value.tolist() for name, value in jax.device_get(metrics).items()}

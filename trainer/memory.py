@@ -23,7 +23,11 @@ def state_bytes(program: Program) -> dict[str, int]:
         return sum(x.dtype.itemsize * math.prod(x.sharding.shard_shape(x.shape)) for x in on_device)
 
     weights = size(program.state.params)
-    return {"weights": weights, "gradients": weights, "optimizer": size(program.state.opt_state)}
+    return {
+        "weights": weights + size(program.frozen),
+        "gradients": weights,
+        "optimizer": size(program.state.opt_state),
+    }
 
 
 def is_out_of_memory(error: BaseException) -> bool:

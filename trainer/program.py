@@ -11,12 +11,10 @@ import jax
 from jaxtyping import PyTree
 
 from ..configs import RunConfig
-from ..journal import Damaged
 from ..models.blueprint import Params
 from ..sharding.axes import rows_first
 from ..sharding.layout import Layout
-from . import hosts
-from .checkpoint.arrays import by_name, read
+from .checkpoint.arrays import read_checked
 from .checkpoint.audit import Audit, audit
 from .checkpoint.record import Saved
 from .compiler_options import compiler_options
@@ -39,12 +37,18 @@ class Program:
         self.blueprint = self.step.blueprint
         self.places: Any = self._place_state()
         self.state: TrainState = live_form(self.places)
+        self.frozen_places: Any = self.step.frozen(self._place(self.blueprint.shapes, self.blueprint.axes))
+        self.frozen = live_form(self.frozen_places)
         self.batch: Batch = {
             n: layout.place(x, rows_first(x)) for n, x in self.step.task.batch_shapes().items()
         }
 
         state, everywhere = shardings(self.state), layout.sharding()
         self.initialise = self.jit(self._initialise, out_shardings=state)
+        self.first_frozen = self.jit(
+            lambda given: self.step.frozen(self.step.first_weights(given)),
+            out_shardings=shardings(stored_form(self.frozen_places)),
+        )
         self.eval_step = self.jit(self.step.evaluate, out_shardings=everywhere)
         self.train_step = self.jit(
             self._train_step,
@@ -56,7 +60,7 @@ class Program:
         self._forms_differ = bool(self.compute.pipeline) or config.step.offload_optimizer
         self.to_stored = self._converter(Place.to_stored, self.places, self.stored)
         self.to_live = self._converter(Place.to_live, self.places, self.state)
-        self.audit: Any = self._auditor(self.stored)
+        self.audit: Any = self.auditor(self.stored)
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Any:
         @functools.wraps(function)
@@ -67,12 +71,15 @@ class Program:
         return jax.jit(on_layout, **options)
 
     def compile(self) -> jax.stages.Compiled:
-        return self.train_step.lower(self.state, self.batch).compile()
+        return self.train_step.lower(self.state, self.batch, self.frozen).compile()
 
     def compile_ahead(self, audit_first: bool) -> Future[jax.stages.Compiled]:
         """Compiles the step and the audit on a thread, while the caller reads or creates the weights."""
         thread = ThreadPoolExecutor(1)
-        calls = {"step": (self.train_step, self.state, self.batch), "audit": (self.audit, self.stored)}
+        calls = {
+            "step": (self.train_step, self.state, self.batch, self.frozen),
+            "audit": (self.audit, self.stored),
+        }
         compiled = {
             name: thread.submit(lambda function, *args: compile_once(function.lower(*args)), *calls[name])
             for name in sorted(calls, reverse=not audit_first)
@@ -82,14 +89,13 @@ class Program:
         return compiled["step"]
 
     def restore(self, saved: Saved) -> TrainState:
-        return self.to_live(_read_checked(saved, self.stored, self.audit))
+        return self.to_live(read_checked(saved.path, saved.checksums, self.stored, self.audit))
 
-    def restore_params(self, saved: Saved) -> Params:
-        places = {"params": self.places.params}
-        stored = _read_checked(saved, stored_form(places), self._auditor(stored_form(places)))
-        return self._converter(Place.to_live, places, live_form(places))(stored)["params"]
+    def arranged(self, weights: Params, places: PyTree[Place]) -> Params:
+        """From their stored form to the live one."""
+        return self._converter(Place.to_live, places, live_form(places))(weights)
 
-    def _auditor(self, like: PyTree) -> Any:
+    def auditor(self, like: PyTree) -> Any:
         # A GPU's kernels add in no fixed order unless they are told to.
         ordered = "--xla_gpu_deterministic_ops=true" in os.environ.get("XLA_FLAGS", "")
         exact = ordered or self.layout.device.platform != "gpu"
@@ -104,16 +110,21 @@ class Program:
             return lambda tree: tree
         return self.jit(lambda tree: jax.tree.map(method, places, tree), out_shardings=shardings(result))
 
-    def _train_step(self, state: TrainState, batch: Batch) -> tuple[TrainState, Metrics]:
-        return self.step.train(state, batch, self.places)
+    def _train_step(
+        self, state: TrainState, batch: Batch, frozen: Params = None
+    ) -> tuple[TrainState, Metrics]:
+        return self.step.train(state, batch, frozen, self.places)
 
-    def _initialise(self) -> TrainState:
-        return jax.tree.map(Place.to_live, self.places, self.step.first_state())
+    def _initialise(self, given: Params = None) -> TrainState:
+        state = self.step.state_of(self.blueprint.trained(self.step.first_weights(given)))
+        return jax.tree.map(Place.to_live, self.places, state)
+
+    def _place(self, shapes: PyTree, axes: PyTree, **options: bool) -> Any:
+        return place_tree(shapes, axes, self.layout, self.compute.pipeline, **options)
 
     def _place_state(self) -> Any:
-        shapes = jax.eval_shape(self.step.state_of, self.blueprint.shapes)
-        step, axes = self.config.step, self.blueprint.axes
-        place = functools.partial(place_tree, layout=self.layout, pipeline=self.compute.pipeline)
+        shapes = jax.eval_shape(self.step.state_of, self.blueprint.trained(self.blueprint.shapes))
+        step, axes, place = self.config.step, self.step.axes, self._place
         opt_axes = state_axes(shapes.opt_state, shapes.params, axes)
         return dataclasses.replace(
             place(shapes, jax.tree.map(lambda array: (None,) * array.ndim, shapes)),
@@ -122,13 +133,3 @@ class Program:
                 shapes.opt_state, opt_axes, zero=step.shard_optimizer, host=step.offload_optimizer
             ),
         )
-
-
-def _read_checked[T](saved: Saved, like: T, auditor: Callable[[T], Audit]) -> T:
-    arrays = read(saved.path, like)
-    found = jax.device_get(auditor(arrays))
-    wrong = [name for name, value in by_name(found.checksums).items() if value != saved.checksums.get(name)]
-    # Each host has checksummed its own replicas, so only together do they know.
-    if wrong := next(filter(None, hosts.gather(wrong)), None):
-        raise Damaged(saved.path, f"{wrong[0]} fails its checksum")
-    return arrays

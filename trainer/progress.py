@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ..configs import RunConfig
+from ..configs.families import OwnConfig
 from ..planner.chips import peak_flops
 from ..planner.counts import flops_per_token
 from . import hosts
@@ -18,6 +19,7 @@ def say(text: str) -> None:
 
 def speed_metrics(config: RunConfig, devices: Sequence[Any], step: int, seconds: float) -> dict[str, Any]:
     tokens, peak = config.data.tokens_per_step, peak_flops(devices[0].device_kind)
+    peak = None if isinstance(config.model, OwnConfig) else peak  # Its operations are unknown.
     flops = tokens * flops_per_token(config.model, config.data.seq_len)
     return {
         "tokens": step * tokens,
@@ -36,6 +38,10 @@ def progress_line(row: dict[str, Any], steps: int) -> str:
         f"{row['tokens_per_s']:,.0f} tokens/s",
         *([f"MFU {row['mfu']:.1%}"] if row["mfu"] else []),
         f"{left} left",
-        *(f"{name} {value:.4f}" for name, value in row.items() if name.startswith("eval_loss")),
+        *(
+            f"{name} {value:.4f}"
+            for name, value in row.items()
+            if name.startswith(("eval_loss", "eval_accuracy"))
+        ),
     ]
     return "  ".join(parts)

@@ -1,5 +1,6 @@
 """Generating text, a token at a time, with a key-value cache."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import jax
@@ -36,10 +37,10 @@ def generate(
     prompt: Int[np.ndarray, " tokens"],
     most: int,
     sampler: Sampler,
-    eos_id: int,
+    stop_ids: Sequence[int],
     seed: int = 0,
 ) -> list[int]:
-    """At most `most` tokens that follow the prompt, up to but without the end of the document."""
+    """At most `most` tokens that follow the prompt, up to but without one that stops it."""
     shape = program.config.model
     if program.compute.pipeline:
         raise InputError(
@@ -50,8 +51,9 @@ def generate(
             f"The prompt has token {prompt.max()}, but the model knows {shape.vocab}. Change it."
         )
     # A model has learnt nothing about distances beyond its rows, so a long text restarts from its latter part.
-    reach = program.config.data.seq_len
-    extend = program.jit(lambda *args: _extend(program, sampler, eos_id, *args))
+    published = getattr(shape, "max_positions", None) if shape.init_from else None
+    reach = min(max(published or 0, program.config.data.seq_len), len(prompt) + most)
+    extend = program.jit(lambda *args: _extend(program, sampler, stop_ids, *args))
     text, end = prompt.tolist(), len(prompt) + most
     while len(text) < end:
         known = text if len(text) <= reach else text[-(reach // 2 + 1) :]
@@ -60,7 +62,7 @@ def generate(
         stop = min(reach + 1, len(known) + end - len(text))
         window, filled = jax.device_get(extend(params, window, len(known), stop, key))
         text += window[len(known) : filled].tolist()
-        if text[-1] == eos_id:
+        if text[-1] in stop_ids:
             return text[len(prompt) : -1]
     return text[len(prompt) :]
 
@@ -68,7 +70,7 @@ def generate(
 def _extend(
     program: Program,
     sampler: Sampler,
-    eos_id: int,
+    stop_ids: Sequence[int],
     params: Params,
     window: Int[Array, " slots"],
     known: Array,
@@ -99,5 +101,5 @@ def _extend(
     # The padding after the prompt is read too. No query sees its slots before they are overwritten.
     first = choose(window, known, read(window[:-1], jnp.int32(0))[known - 1])
     return jax.lax.while_loop(
-        lambda state: (state[1] < stop) & (state[0][state[1] - 1] != eos_id), step, first
+        lambda state: (state[1] < stop) & (state[0][state[1] - 1] != jnp.array(stop_ids)).all(), step, first
     )

@@ -6,11 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..configs import InputError, RunConfig
-from ..configs.data import DataConfig
+from ..configs.families.classifier import ClassifierConfig
+from ..configs.init_from import run_behind
 from ..configs.loading import config_from, read_tree
 from ..configs.mesh import MeshConfig
 from ..configs.paths import as_path
-from ..corpus import Corpus, Tokenizer, load_saved_tokenizer, load_tokenizer, open_corpus
+from ..configs.weight_files import stored_tensors
+from ..corpus import Corpus, Tokenizer, load_saved_tokenizer, load_tokenizer, open_corpus, with_labels
 from ..journal import Damaged, RunFolder
 from .checkpoint.record import Saved, find_saved, load_saved, past_data
 
@@ -37,13 +39,12 @@ def plan_start(config: RunConfig) -> Start:
     folder = RunFolder(config.run.dir)
     kept, origin = folder.checkpoint_steps(), _origin(config, folder)
     resumed = origin if origin and origin.folder.path == folder.path else None
-    config = _with_recorded_skips(config, origin)
+    config = _with_derived_keys(config, origin)
     if origin:
-        config = config.with_keys(
-            "model", vocab_size=config.model.vocab_size or origin.config.model.vocab_size
-        )
         _check_same_run(config, origin)
-    corpus = open_corpus(config.data, config.model.vocab_size, origin and _tokenizer_of(origin, config))
+    elif source := config.model.init_from:
+        find_saved(source) if run_behind(source) else stored_tensors(source)
+    corpus = open_corpus(config, origin and _tokenizer_of(origin, config))
     if resumed:
         _check_same_past(config, corpus, resumed)
     folder.check_writable()
@@ -54,13 +55,24 @@ def plan_start(config: RunConfig) -> Start:
     return Start(config.model_copy(update={"data": config.data.anchored()}), folder, corpus, origin, kept)
 
 
-def data_of(config: RunConfig) -> tuple[DataConfig, Corpus]:
+def data_of(config: RunConfig) -> tuple[RunConfig, Corpus]:
     """The data as `train` would see it, with nothing written to the run folder."""
     origin = _origin(config, RunFolder(config.run.dir))
     same_kind = origin and origin.config.data.tokenizer == config.data.tokenizer == "chars"
     tokenizer = load_saved_tokenizer(origin.folder.path) if origin and same_kind else None
-    data = _with_recorded_skips(config, origin).data
-    return data, open_corpus(data, config.model.vocab_size, tokenizer)
+    config = _with_derived_keys(config, origin)
+    return config, open_corpus(config, tokenizer)
+
+
+def _with_derived_keys(config: RunConfig, origin: Saved | None) -> RunConfig:
+    config = _with_recorded_skips(config, origin)
+    if not origin:
+        return with_labels(config)
+    model, then = config.model, origin.config.model
+    config = config.with_keys("model", vocab_size=model.vocab_size or then.vocab_size)
+    if isinstance(model, ClassifierConfig) and (model.init_from or not model.labels):
+        return config.with_keys("model", labels=getattr(then, "labels", ()))
+    return config
 
 
 def _with_recorded_skips(config: RunConfig, origin: Saved | None) -> RunConfig:
@@ -107,7 +119,9 @@ def local_signature(start: Start, mesh: MeshConfig, step: int) -> str:
 
 
 def _fixed_keys(config: RunConfig) -> dict[str, Any]:
-    return {k: value for k, value in config.to_keys().items() if k.startswith("model.") or k in _FIXED_KEYS}
+    keys = config.to_keys()
+    del keys["model.init_from"]  # It may move, or go.
+    return {key: value for key, value in keys.items() if key.startswith("model.") or key in _FIXED_KEYS}
 
 
 def _check_same_run(config: RunConfig, origin: Saved) -> None:

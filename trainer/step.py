@@ -9,8 +9,9 @@ import optax
 from jaxtyping import Array, Key, PyTree
 
 from ..configs import RunConfig
-from ..models.blueprint import Blueprint, Params
+from ..models.blueprint import Blueprint, Params, overlaid, select
 from ..models.context import Compute
+from ..models.lora import is_trained
 from ..sharding.axes import constrain, rows_first, split_rows
 from .loss_scale import LossScale
 from .offload import weight_by_weight
@@ -18,7 +19,7 @@ from .optimizers import make_optimizer
 from .recovery.health import Health
 from .schedules import make_schedule
 from .state import TrainState
-from .tasks import TASKS, Batch, Loss
+from .tasks import Batch, Loss, make_task
 
 type Metrics = dict[str, Array]
 
@@ -29,42 +30,55 @@ class Step:
     def __init__(self, config: RunConfig, compute: Compute) -> None:
         self.config = config
         self.blueprint = Blueprint(config.model)
-        self.task = TASKS[config.task.name](config, compute)
-        self.optimizer = make_optimizer(config.optimizer, self.blueprint.axes)
+        self.task = make_task(config, compute)
+        self.axes = self.blueprint.trained(self.blueprint.axes)
+        self.optimizer = make_optimizer(config.optimizer, self.axes)
         self.schedule = make_schedule(config.optimizer, config.run.steps)
-        self._parts = (
-            1 if compute.pipeline else config.step.microbatches
-        )  # A pipeline splits the batch itself.
+        # A pipeline splits the batch itself.
+        self._parts = 1 if compute.pipeline else config.step.microbatches
         self._scales_loss = compute.dtype == jnp.float16
 
-    def first_state(self) -> TrainState:
-        return self.state_of(self.blueprint.initialise(self._key(_WEIGHTS_STREAM)))
+    def first_weights(self, given: Params) -> Params:
+        """Random wherever none is given."""
+        return overlaid(self.blueprint.initialise(self._key(_WEIGHTS_STREAM)), given or {})
+
+    def frozen(self, weights: PyTree) -> PyTree:
+        """Those that the adapters sit on, or a copy of all for the task to compare with."""
+        if self.config.model.lora:
+            return select(weights, lambda path: not is_trained(path))
+        return weights if self.task.needs_reference else {}
 
     def state_of(self, params: Params) -> TrainState:
         return TrainState(
             jnp.int32(0), params, self.optimizer.init(params), Health.first(), LossScale.first()
         )
 
-    def gradients(self, params: Params, batch: Batch, step: Array, scale: Any = 1.0) -> tuple[Loss, Params]:
+    def gradients(
+        self, params: Params, batch: Batch, step: Array, scale: Any = 1.0, frozen: Params = None
+    ) -> tuple[Loss, Params]:
         """The summed loss of a batch, and the gradient of its mean. `scale` applies only on the way."""
         step_key = jax.random.fold_in(self._key(_DROPOUT_STREAM), step)
         keys = jax.vmap(jax.random.fold_in, (None, 0))(step_key, jnp.arange(self.config.data.batch_size))
 
         def objective(params: Params, rows: Batch, keys: Array) -> tuple[Array, Loss]:
-            loss = self.task.loss(self.blueprint.bind(params), rows, keys)
+            loss = self.task.loss(self.blueprint.bind(params, frozen), rows, keys)
             return scale * loss.objective, loss
 
         def differentiate(rows: Batch, keys: Array) -> tuple[Loss, Params]:
-            gradients, loss = jax.grad(objective, has_aux=True)(params, rows, keys)
-            return loss, jax.tree.map(lambda g, axes: constrain(g, *axes), gradients, self.blueprint.axes)
+            gradients, loss = jax.grad(objective, has_aux=True)(
+                params, self._with_reference(rows, params, frozen), keys
+            )
+            return loss, jax.tree.map(lambda g, axes: constrain(g, *axes), gradients, self.axes)
 
         loss, gradients = _accumulate(differentiate, self._parts, batch, keys)
         return loss, optax.tree.scale(1 / (scale * _nonzero(loss.weight)), gradients)
 
-    def train(self, state: TrainState, batch: Batch, places: Any) -> tuple[TrainState, Metrics]:
+    def train(
+        self, state: TrainState, batch: Batch, frozen: Params, places: Any
+    ) -> tuple[TrainState, Metrics]:
         # The objective is a sum, so the scale that suits a mean is divided by about the number of its terms.
         scale = state.loss_scale.value / self.config.data.tokens_per_step if self._scales_loss else 1.0
-        loss, gradients = self.gradients(state.params, batch, state.step, scale)
+        loss, gradients = self.gradients(state.params, batch, state.step, scale, frozen)
         norm = optax.tree.norm(gradients)
         rate = jnp.asarray(self.schedule(state.step), jnp.float32)
 
@@ -106,9 +120,18 @@ class Step:
         )
         return TrainState(step, params, opt_state, health, loss_scale), metrics
 
-    def evaluate(self, params: Params, batch: Batch) -> Loss:
-        model = self.blueprint.bind(params)
-        return _accumulate(lambda rows: self.task.loss(model, rows, None), self._parts, batch)
+    def evaluate(self, params: Params, batch: Batch, frozen: Params = None) -> Loss:
+        def loss(rows: Batch) -> Loss:
+            model = self.blueprint.bind(params, frozen)
+            return self.task.loss(model, self._with_reference(rows, params, frozen), None)
+
+        return _accumulate(loss, self._parts, batch)
+
+    def _with_reference(self, rows: Batch, params: Params, frozen: Params) -> Batch:
+        if not self.task.needs_reference:
+            return rows
+        idle_adapters = optax.tree.zeros_like(params) if self.config.model.lora else {}
+        return self.task.with_reference(self.blueprint.bind(idle_adapters, frozen), rows)
 
     def _key(self, stream: int) -> Key[Array, ""]:
         return jax.random.fold_in(jax.random.key(self.config.run.seed), stream)

@@ -1,8 +1,32 @@
 """One shape description for each family. `models/` has a file of the same name."""
 
+from ..imports import is_class_name
 from ..model import ModelConfig
+from .bert import BertConfig
+from .gemma import Gemma2Config, Gemma3Config
 from .gpt2 import GPT2Config
-from .llama import LlamaConfig
+from .llama import LlamaConfig, MistralConfig
 from .mixtral import MixtralConfig
+from .own import OwnConfig
+from .qwen import Qwen2Config, Qwen3Config, Qwen3MoeConfig
+from .vit import ViTConfig
 
-FAMILIES: dict[str, type[ModelConfig]] = {"llama": LlamaConfig, "gpt2": GPT2Config, "mixtral": MixtralConfig}
+FAMILIES: dict[str, type[ModelConfig]] = {
+    "llama": LlamaConfig,
+    "mistral": MistralConfig,
+    "qwen2": Qwen2Config,
+    "qwen3": Qwen3Config,
+    "gemma2": Gemma2Config,
+    "gemma3": Gemma3Config,
+    "mixtral": MixtralConfig,
+    "qwen3_moe": Qwen3MoeConfig,
+    "gpt2": GPT2Config,
+    "bert": BertConfig,
+    "vit": ViTConfig,
+}
+
+
+def family_of(name: str) -> type[ModelConfig]:
+    if name not in FAMILIES and not is_class_name(name):
+        raise ValueError(f"model.family={name} is unknown. Use one of {', '.join(FAMILIES)}, or module:Class")
+    return FAMILIES.get(name, OwnConfig)

@@ -1,17 +1,37 @@
-from typing import Self
+from typing import Any, Self
 
-from ..model import ModelConfig
+from ..model import Hub, ModelConfig
 from ..section import Size
 
 
 class GPT2Config(ModelConfig):
     """LayerNorm, learned positions, biases and GELU."""
 
+    hub = Hub(
+        "gpt2",
+        ("GPT2LMHeadModel", "GPT2Model"),
+        {
+            "layers": "n_layer",
+            "d_model": "n_embd",
+            "heads": "n_head",
+            "mlp_dim": "n_inner",
+            "vocab_size": "vocab_size",
+            "tie_embeddings": "tie_word_embeddings",
+            "norm_eps": "layer_norm_epsilon",
+            "max_positions": "n_positions",
+        },
+        {"n_positions": 1024},
+        {"activation_function": ("gelu_new", "gelu_pytorch_tanh"), "scale_attn_weights": (True,)},
+    )
+
     family: str = "gpt2"
     tie_embeddings: bool = True
     """Whether the head reuses the embedding."""
     max_positions: Size | None = None
     """Rows of the position table. Defaults to `data.seq_len`."""
+
+    def to_hub(self) -> dict[str, Any]:
+        return super().to_hub() | {"resid_pdrop": self.dropout, "embd_pdrop": self.dropout, "attn_pdrop": 0.0}
 
     def for_length(self, seq_len: int) -> Self:
         return self if self.max_positions else self.model_copy(update={"max_positions": seq_len})
@@ -27,6 +47,4 @@ class GPT2Config(ModelConfig):
 
     @property
     def vector_weights(self) -> int:
-        norms = 2 * (2 * self.layers + 1) * self.d_model
-        biases = self.head_dim * (self.heads + 2 * self.kv_heads) + self.mlp_dim + 2 * self.d_model
-        return norms + self.layers * biases + self.longest_row * self.d_model
+        return self.biases_and_layer_norms + self.longest_row * self.d_model

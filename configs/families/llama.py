@@ -1,17 +1,65 @@
-from typing import Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from ..model import ModelConfig
-from ..section import Positive
+from ..model import HUB_SHAPE, Hub, ModelConfig
+from ..section import Count, Positive, Section, Size
+
+HUB_KEYS = HUB_SHAPE | {
+    "kv_heads": "num_key_value_heads",
+    "head_dim": "head_dim",
+    "vocab_size": "vocab_size",
+    "tie_embeddings": "tie_word_embeddings",
+    "norm_eps": "rms_norm_eps",
+    "max_positions": "max_position_embeddings",
+}
+HUB_FIXED = {"hidden_act": ("silu", "swish"), "partial_rotary_factor": (1.0,)}
+_SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+
+
+class RopeScaling(Section):
+    """Slows the rotation, for longer rows. The names are those of Transformers."""
+
+    rope_type: Literal["linear", "llama3"]
+    """`linear` slows every frequency, and `llama3` the low ones."""
+    factor: Positive
+    """By how much."""
+    low_freq_factor: Positive = 1.0
+    """A frequency that turns fewer times within the original length is slowed in full."""
+    high_freq_factor: Positive = 4.0
+    """One that turns more often is left alone."""
+    original_max_position_embeddings: Size = 8192
+    """The original length."""
 
 
 class LlamaConfig(ModelConfig):
     """RMSNorm, rotary positions, grouped-query attention and SwiGLU."""
 
+    hub = Hub(
+        "llama",
+        ("LlamaForCausalLM",),
+        HUB_KEYS | {"attention_bias": "attention_bias", "mlp_bias": "mlp_bias"},
+        {"rms_norm_eps": 1e-6},
+        HUB_FIXED,
+    )
+    # What tells the families that descend from this one apart.
+    qkv_bias: ClassVar[bool] = False
+    head_norms: ClassVar[bool] = False
+    norms_in_a_block: ClassVar[int] = 2
+
     family: str = "llama"
     rope_theta: Positive = 10_000.0
     """Base of the rotary frequencies."""
+    rope_scaling: RopeScaling | None = None
+    """Such as Llama 3.1's `{rope_type: llama3, factor: 8}`."""
+    full_attention_layers: tuple[Count, ...] = ()
+    """The layers, counted from 0, that `sliding_window` does not apply to."""
+    attention_bias: bool = False
+    """Whether attention's four projections have biases."""
+    mlp_bias: bool = False
+    """Whether the MLP's have."""
+    max_positions: Size | None = None
+    """The longest row that a published model was trained on, which `sample` then allows."""
 
     @model_validator(mode="after")
     def _even_heads(self) -> Self:
@@ -24,5 +72,69 @@ class LlamaConfig(ModelConfig):
         return True
 
     @property
+    def windows(self) -> tuple[int | None, ...]:
+        full = set(self.full_attention_layers)
+        return tuple(None if layer in full else self.sliding_window for layer in range(self.layers))
+
+    @property
     def vector_weights(self) -> int:
-        return (2 * self.layers + 1) * self.d_model
+        qkv = (self.attention_bias or self.qkv_bias) * self.head_dim * (self.heads + 2 * self.kv_heads)
+        biases = qkv + self.attention_bias * self.d_model + self.mlp_bias * (2 * self.mlp_dim + self.d_model)
+        norms = self.norms_in_a_block * self.d_model + self.head_norms * 2 * self.head_dim
+        return self.layers * (biases + norms) + self.d_model
+
+    @classmethod
+    def from_hub(cls, theirs: dict[str, Any]) -> dict[str, Any]:
+        # Transformers 4 has two keys for the rotation, and 5 has one.
+        rope = {"rope_theta": theirs.pop("rope_theta", None) or 10_000.0}
+        rope |= (theirs.pop("rope_scaling", None) or {}) | (theirs.pop("rope_parameters", None) or {})
+        old_name = rope.pop("type", "default")
+        kind, theta = rope.pop("rope_type", old_name), rope.pop("rope_theta")
+        if kind not in ("default", "linear", "llama3"):
+            raise ValueError(f"RoPE scaling of type {kind}")
+        if rope.pop("partial_rotary_factor", 1) != 1 or rope.keys() - _SCALING:
+            raise ValueError(f"RoPE with {min(rope.keys() - _SCALING, default='partial_rotary_factor')}")
+        scaling = None if kind == "default" else {"rope_type": kind, **rope}
+        return super().from_hub(theirs) | {"rope_theta": theta, "rope_scaling": scaling}
+
+    def to_hub(self) -> dict[str, Any]:
+        scaling = self.rope_scaling and self.rope_scaling.model_dump()
+        if scaling and scaling["rope_type"] == "linear":
+            scaling = {key: scaling[key] for key in ("rope_type", "factor")}
+        newer = {"rope_theta": self.rope_theta, **(scaling or {"rope_type": "default"})}
+        return super().to_hub() | {
+            "rope_theta": self.rope_theta,
+            "rope_scaling": scaling,
+            "rope_parameters": newer,
+        }
+
+    def for_export(self, seq_len: int) -> ModelConfig:
+        keys = dict(self) | {"max_positions": max(self.max_positions or 0, seq_len)}
+        # Transformers' Llama has no window, and is otherwise its Mistral.
+        return (
+            MistralConfig if self.family == "llama" and self.sliding_window else type(self)
+        ).model_validate(keys)
+
+
+class MistralConfig(LlamaConfig):
+    """Llama, usually with a `sliding_window`."""
+
+    hub = Hub(
+        "mistral",
+        ("MistralForCausalLM",),
+        HUB_KEYS | {"sliding_window": "sliding_window"},
+        {"rms_norm_eps": 1e-6, "sliding_window": 4096, "num_key_value_heads": 8},
+        HUB_FIXED,
+    )
+
+    family: str = "mistral"
+
+
+def full_layers(layer_types: list[str]) -> list[int]:
+    if unknown := set(layer_types) - {"full_attention", "sliding_attention"}:
+        raise ValueError(f"layer type {min(unknown)}")
+    return [layer for layer, kind in enumerate(layer_types) if kind == "full_attention"]
+
+
+def layer_types(model: ModelConfig) -> list[str]:
+    return ["sliding_attention" if window else "full_attention" for window in model.windows]

@@ -2,18 +2,34 @@ from typing import Self
 
 from pydantic import model_validator
 
+from ..model import Hub
 from ..section import NonNegative, Positive, Size
-from .llama import LlamaConfig
+from .llama import HUB_FIXED, HUB_KEYS, LlamaConfig
 
 
 class MixtralConfig(LlamaConfig):
     """Llama with a mixture of experts for each MLP; `mlp_dim` is the width of one expert."""
+
+    hub = Hub(
+        "mixtral",
+        ("MixtralForCausalLM",),
+        HUB_KEYS
+        | {
+            "sliding_window": "sliding_window",
+            "experts": "num_local_experts",
+            "experts_per_token": "num_experts_per_tok",
+        },
+        {"rope_theta": 1e6, "num_key_value_heads": 8},
+        HUB_FIXED | {"router_jitter_noise": (0.0,)},
+    )
 
     family: str = "mixtral"
     experts: Size = 8
     """Experts in each layer."""
     experts_per_token: Size = 2
     """How many of them a token is routed to."""
+    normalise_gates: bool = True
+    """Whether the chosen experts' shares are scaled to add up to 1."""
     expert_capacity: Positive | None = None
     """An expert takes at most this multiple of an even share of each row, earliest tokens first. Null drops
     no token."""
@@ -29,6 +45,8 @@ class MixtralConfig(LlamaConfig):
                 f"model.experts_per_token={self.experts_per_token} is more than model.experts={self.experts}. "
                 "Lower it, or add experts"
             )
+        if self.mlp_bias:
+            raise ValueError("experts have no biases. Leave model.mlp_bias out")
         return self
 
     @property

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from ...sharding.attention import per_shard
 from ..context import Compute
 from .cudnn import cudnn_attention
-from .plain_attention import Keys, Queries, Segments, blocked_attention, reference_attention
+from .plain_attention import Keys, Queries, Rule, Segments, blocked_attention, reference_attention
 
 
-def attend(q: Queries, k: Keys, v: Keys, segments: Segments, window: int | None, compute: Compute) -> Queries:
-    return per_shard(functools.partial(_kernel(compute), window=window), q, k, v, segments)
+def attend(q: Queries, k: Keys, v: Keys, segments: Segments, rule: Rule, compute: Compute) -> Queries:
+    return per_shard(functools.partial(_kernel(compute), rule=rule), q, k, v, segments)
 
 
 def _kernel(compute: Compute) -> Callable[..., Queries]:

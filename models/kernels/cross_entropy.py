@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from ...sharding.axes import constrain, gathered, mesh_axes, shard_count, spec
 from ...sharding.vocabulary import in_chunks, too_large
+from .plain_attention import soft_cap
 
 # A CPU wants a chunk in its cache, and an accelerator wants enough rows to hide reading the head.
 CHUNK_LOGITS = {"cpu": 2**23, "tpu": 2**26, "gpu": 2**28}
@@ -27,17 +28,25 @@ def cross_entropy_sum(
     weights: Float[Array, "batch length"],
     vocab_size: int,
     platform: str,
+    cap: float | None = None,
 ) -> Float[Array, ""]:
     """Rows of `head` from `vocab_size` on are padding and get no probability."""
-    by_chunks = _by_words if too_large(head) else _by_tokens
-    return by_chunks(hidden, head, targets, weights, vocab_size, CHUNK_LOGITS[platform])
+    if too_large(head):
+        return (weights * token_losses(hidden, head, targets, vocab_size, platform, cap)).sum()
+    return _by_tokens(hidden, head, targets, weights, vocab_size, CHUNK_LOGITS[platform], cap)
 
 
-def _by_words(
-    hidden: Array, head: Array, targets: Array, weights: Array, vocab_size: int, most: int
-) -> Array:
+def token_losses(
+    hidden: Float[Array, "batch length embed"],
+    head: Float[Array, "padded_vocab embed"],
+    targets: Int[Array, "batch length"],
+    vocab_size: int,
+    platform: str,
+    cap: float | None = None,
+) -> Float[Array, "batch length"]:
+    """By chunks of the vocabulary."""
     tokens = targets.size // shard_count(*spec(("batch", "length"), targets.shape))
-    chunks = in_chunks(head, most // tokens)
+    chunks = in_chunks(head, CHUNK_LOGITS[platform] // tokens)
     shards = chunks[1].shape[1]
     # A float32 copy for each shard, so that the gradient adds up exactly, and across shards only once.
     copies = jnp.broadcast_to(hidden.astype(jnp.float32), (shards, *hidden.shape))
@@ -49,15 +58,16 @@ def _by_words(
         logits = jnp.einsum(
             "sble,sve->sblv", copies.astype(hidden.dtype), rows, preferred_element_type=jnp.float32
         )
-        logits = jnp.where(ids < vocab_size, constrain(logits, "vocab", "batch", "length", None), _NEVER)
+        logits = constrain(soft_cap(logits, cap), "vocab", "batch", "length", None)
+        logits = jnp.where(ids < vocab_size, logits, _NEVER)
         return jax.nn.logsumexp(logits, -1), jnp.where(ids == targets[..., None], logits, 0).sum(-1)
 
     totals, picked = jax.lax.map(chunk, chunks)
-    return (weights * (jax.nn.logsumexp(totals, (0, 1)) - picked.sum((0, 1)))).sum()
+    return jax.nn.logsumexp(totals, (0, 1)) - picked.sum((0, 1))
 
 
 def _by_tokens(
-    hidden: Array, head: Array, targets: Array, weights: Array, vocab_size: int, most: int
+    hidden: Array, head: Array, targets: Array, weights: Array, vocab_size: int, most: int, cap: float | None
 ) -> Array:
     rows, words = spec(("batch", "length"), targets.shape), spec(("vocab", None), head.shape)
     row_axes, vocab_axes = mesh_axes(*rows), mesh_axes(*words)
@@ -66,7 +76,9 @@ def _by_tokens(
         hidden = jax.lax.pcast(hidden, vocab_axes, to="varying")
         head = jax.lax.pcast(head, row_axes, to="varying")
         flat = (x.reshape(targets.size, *x.shape[2:]) for x in (hidden, targets, weights))
-        return jax.lax.psum(_shard_loss(head, *flat, (vocab_size, vocab_axes, most)), row_axes + vocab_axes)
+        return jax.lax.psum(
+            _shard_loss(head, *flat, (vocab_size, vocab_axes, most, cap)), row_axes + vocab_axes
+        )
 
     if row_axes or vocab_axes:
         local = jax.shard_map(local, in_specs=(rows, words, rows, rows), out_specs=PartitionSpec())
@@ -78,15 +90,16 @@ def _loss_and_gradients(
     hidden: Float[Array, "tokens embed"],
     targets: Int[Array, " tokens"],
     weights: Float[Array, " tokens"],
-    settings: tuple[int, tuple[str, ...], int],
+    settings: tuple[int, tuple[str, ...], int, float | None],
 ) -> tuple[Array, tuple[Array, Array]]:
     """The loss of the targets that fall in this shard of the vocabulary, and the gradients of the whole."""
-    vocab_size, vocab_axes, most = settings
+    vocab_size, vocab_axes, most, cap = settings
     words = jnp.arange(len(head)) + (jax.lax.axis_index(vocab_axes) * len(head) if vocab_axes else 0)
 
     def chunk(d_head: Array, tokens: tuple[Array, Array, Array]) -> tuple[Array, tuple[Array, Array]]:
         x, target, weight = tokens
-        logits = jnp.einsum("te,ve->tv", x, head, preferred_element_type=jnp.float32)
+        logits = soft_cap(jnp.einsum("te,ve->tv", x, head, preferred_element_type=jnp.float32), cap)
+        slope = 1 - (logits / cap) ** 2 if cap else 1
         logits = jnp.where(words < vocab_size, logits, -jnp.inf)
         peak = jax.lax.pmax(logits.max(-1), vocab_axes)
         unnormalised = jnp.exp(logits - peak[:, None])
@@ -98,7 +111,7 @@ def _loss_and_gradients(
         loss = jnp.where(here, weight * (jnp.log(total) + peak - picked), 0).sum()
 
         d_logits = unnormalised * (weight / total)[:, None] - (words == target[:, None]) * weight[:, None]
-        d_logits = d_logits.astype(x.dtype)
+        d_logits = (d_logits * slope).astype(x.dtype)
         d_head += jnp.einsum("tv,te->ve", d_logits, x, preferred_element_type=jnp.float32)
         return d_head, (loss, d_logits @ head)
 

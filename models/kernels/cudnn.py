@@ -8,15 +8,15 @@ from typing import Literal
 import jax
 
 from ...sharding.attention import Share
-from .plain_attention import Keys, Mask, Queries, Segments, visible
+from .plain_attention import Keys, Mask, Queries, Rule, Segments, visible
 from .unbatched import unbatched
 
 
 def cudnn_attention(
-    q: Queries, k: Keys, v: Keys, segments: Segments, share: Share, window: int | None, *, interpret: bool
+    q: Queries, k: Keys, v: Keys, segments: Segments, share: Share, rule: Rule, *, interpret: bool
 ) -> Queries:
     # cuDNN skips hidden blocks only if query i is token i.
-    causal = len(share.indices) == 1
+    causal, window = rule.causal and len(share.indices) == 1, rule.window
     implementation: Literal["xla", "cudnn"] = "xla" if interpret else "cudnn"
 
     def kernel(q: Queries, k: Keys, v: Keys, mask: Mask) -> Queries:
@@ -31,4 +31,4 @@ def cudnn_attention(
             implementation=implementation,
         )
 
-    return unbatched(kernel)(q, k, v, visible(segments, share.mine, slice(None), None if causal else window))
+    return unbatched(kernel)(q, k, v, visible(segments, share.mine, slice(None), Rule() if causal else rule))

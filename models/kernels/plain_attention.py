@@ -1,5 +1,7 @@
 """Attention in plain XLA operations. In all kernels, queries arrive already scaled."""
 
+import functools
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -17,42 +19,55 @@ _MIN_BLOCK, _MAX_BLOCKS = 128, 8
 _MOST_KEYS_KEPT = 1024
 
 
-def in_reach(query: Any, key: Any, window: int | None) -> Any:
-    """Whether the token at one index may attend to that at another."""
-    return query >= key if window is None else (query >= key) & (query - window < key)
+@dataclass(frozen=True)
+class Rule:
+    """Who attends to whom within a document, and how far a score may go."""
+
+    window: int | None = None
+    causal: bool = True
+    cap: float | None = None
+
+    def in_reach(self, query: Any, key: Any) -> Any:
+        """Whether the token at one index may attend to that at another."""
+        earlier = query >= key if self.causal else query + key >= 0
+        return earlier if self.window is None else earlier & (query - self.window < key)
 
 
-def visible(segments: Segments, queries: Int[Array, " queries"], keys: slice, window: int | None) -> Mask:
-    near = in_reach(queries[:, None], jnp.arange(segments.shape[1])[keys], window)
+def soft_cap(logits: Array, cap: float | None) -> Array:
+    return cap * jnp.tanh(logits / cap) if cap else logits
+
+
+def visible(segments: Segments, queries: Int[Array, " queries"], keys: slice, rule: Rule) -> Mask:
+    near = rule.in_reach(queries[:, None], jnp.arange(segments.shape[1])[keys])
     return near & (jnp.take(segments, queries, axis=1, mode="clip")[..., None] == segments[:, None, keys])
 
 
-def masked_attention(q: Queries, k: Keys, v: Keys, mask: Mask) -> Queries:
+def masked_attention(q: Queries, k: Keys, v: Keys, mask: Mask, cap: float | None) -> Queries:
     grouped = q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[3])
     scores = jnp.einsum("bqhgd,bkhd->bhgqk", grouped, k, preferred_element_type=jnp.float32)
-    weights = jax.nn.softmax(jnp.where(mask[:, None, None], scores, -jnp.inf))
+    weights = jax.nn.softmax(jnp.where(mask[:, None, None], soft_cap(scores, cap), -jnp.inf))
     return jnp.einsum("bhgqk,bkhd->bqhgd", weights.astype(v.dtype), v).reshape(q.shape)
 
 
 def reference_attention(
-    q: Queries, k: Keys, v: Keys, segments: Segments, share: Share, window: int | None
+    q: Queries, k: Keys, v: Keys, segments: Segments, share: Share, rule: Rule
 ) -> Queries:
-    return masked_attention(q, k, v, visible(segments, share.mine, slice(None), window))
+    return masked_attention(q, k, v, visible(segments, share.mine, slice(None), rule), rule.cap)
 
 
-def blocked_attention(
-    q: Queries, k: Keys, v: Keys, segments: Segments, share: Share, window: int | None
-) -> Queries:
+def blocked_attention(q: Queries, k: Keys, v: Keys, segments: Segments, share: Share, rule: Rule) -> Queries:
     """Each block of queries meets only the keys that it can reach, which nearly halves the work."""
     size = max(_MIN_BLOCK, -(-q.shape[1] // _MAX_BLOCKS))
     # In long rows, the scores would outweigh all else that the backward pass keeps.
-    attend = jax.checkpoint(masked_attention) if k.shape[1] > _MOST_KEYS_KEPT else masked_attention
+    attend = functools.partial(masked_attention, cap=rule.cap)
+    attend = jax.checkpoint(attend) if k.shape[1] > _MOST_KEYS_KEPT else attend
     blocks = []
     for start in range(0, q.shape[1], size):
         block = slice(start, start + size)
         indices = share.indices[:, block]
-        keys = slice(max(indices.min() - window + 1, 0) if window else 0, indices.max() + 1)
+        first = max(indices.min() - rule.window + 1, 0) if rule.window else 0
+        keys = slice(first, indices.max() + 1 if rule.causal else None)
         blocks.append(
-            attend(q[:, block], k[:, keys], v[:, keys], visible(segments, share.mine[block], keys, window))
+            attend(q[:, block], k[:, keys], v[:, keys], visible(segments, share.mine[block], keys, rule))
         )
     return jnp.concatenate(blocks, axis=1)

@@ -8,13 +8,13 @@ import numpy as np
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 
 from ...sharding.attention import Share
-from .plain_attention import Keys, Queries, Segments, in_reach
+from .plain_attention import Keys, Queries, Rule, Segments
 
 _LARGEST_BLOCK = 1024
 
 
 def splash_attention(
-    q: Queries, k: Keys, v: Keys, segments: Segments, share: Share, window: int | None, *, interpret: bool
+    q: Queries, k: Keys, v: Keys, segments: Segments, share: Share, rule: Rule, *, interpret: bool
 ) -> Queries:
     shards, queries = share.indices.shape
     # A block must lie within one of the two parts that a shard has of a row.
@@ -22,11 +22,12 @@ def splash_attention(
     size = math.gcd(part, _LARGEST_BLOCK if q.shape[-1] * q.dtype.itemsize <= 256 else _LARGEST_BLOCK // 2)
     inner = min(size, 512)
     kernel = splash.make_splash_mha(
-        splash.MultiHeadMask([_Mask(share.indices.ravel(), window)] * q.shape[2]),
+        splash.MultiHeadMask([_Mask(share.indices.ravel(), rule)] * q.shape[2]),
         block_sizes=splash.BlockSizes(size, size, inner, size, size, inner, size, size),
         head_shards=1,
         q_seq_shards=shards,
         residual_checkpoint_name="product",
+        attn_logits_soft_cap=rule.cap,
         interpret=interpret,
     )
 
@@ -41,13 +42,13 @@ def splash_attention(
 
 
 class _Mask(splash.Mask):
-    """Causal, for queries in any order. The kernel calls `mask_function` on blocks that are partly hidden."""
+    """A rule, for queries in any order. The kernel calls `mask_function` on blocks that are partly hidden."""
 
-    def __init__(self, order: np.ndarray, window: int | None) -> None:
-        self.q_sequence, self.window = order, window
+    def __init__(self, order: np.ndarray, rule: Rule) -> None:
+        self.q_sequence, self.rule = order, rule
 
     def mask_function(self, query: Any, key: Any) -> Any:
-        return in_reach(query, key, self.window)
+        return self.rule.in_reach(query, key)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -57,8 +58,9 @@ class _Mask(splash.Mask):
         queries, keys = self.q_sequence[idx[0]], np.arange(*idx[1].indices(self.shape[1]), dtype=np.int32)
         # Splash only asks whether a block has any or all entries set. At 128k tokens, filling them takes minutes.
         nearest, farthest = queries.min() - keys[-1], queries.max() - keys[0]
-        if farthest < 0 or (self.window and nearest >= self.window):
+        window, causal = self.rule.window, self.rule.causal
+        if (causal and farthest < 0) or (window and nearest >= window):
             return np.zeros((1, 1), bool)
-        if nearest >= 0 and not (self.window and farthest >= self.window):
+        if (nearest >= 0 or not causal) and not (window and farthest >= window):
             return np.ones((1, 1), bool)
         return self.mask_function(queries[:, None], keys)

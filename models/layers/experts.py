@@ -36,7 +36,10 @@ class Router(nnx.Module):
         real = context.segments > 0
         choices = jnp.where(real[..., None], _largest(logits, config.experts_per_token), config.experts)
         chosen = jax.nn.one_hot(choices, config.experts)
-        gates = jax.nn.softmax((chosen * logits[:, :, None]).sum(-1))
+        if config.normalise_gates:
+            gates = jax.nn.softmax((chosen * logits[:, :, None]).sum(-1))
+        else:
+            gates = (chosen * jax.nn.softmax(logits)[:, :, None]).sum(-1)
         routed = chosen.sum(2)
 
         def row_mean(values: Float[Array, "batch length n"]) -> Float[Array, "batch n"]:

@@ -16,18 +16,35 @@ def normal(shape: tuple[int, ...], axes: Axes, std: float, rngs: nnx.Rngs) -> nn
     return nnx.Param(std * jax.random.normal(rngs.params(), shape), axes=axes)
 
 
+class Adapter(nnx.Module):
+    """A low-rank change to a matrix, or to a stack of them. It starts at zero."""
+
+    def __init__(self, weight: nnx.Param, rank: int, scale: float, *, rngs: nnx.Rngs) -> None:
+        *stacked, outputs, inputs = weight.shape
+        self.down = normal((*stacked, rank, inputs), (None, weight.axes[1]), (3 * inputs) ** -0.5, rngs)
+        self.up = nnx.Param(jnp.zeros((*stacked, outputs, rank)), axes=(weight.axes[0], None))
+        self.scale = scale
+
+    def __call__(self, x: Float[Array, "batch length inputs"]) -> Float[Array, "batch length outputs"]:
+        down, up = (gathered(each[...].astype(x.dtype), each.axes) for each in (self.down, self.up))
+        return project(self.scale * constrain(project(x, down, None), "batch", "length", None), up, None)
+
+
 class Linear(nnx.Module):
     def __init__(self, shape: tuple[int, int], axes: Axes, std: float, *, bias: bool, rngs: nnx.Rngs) -> None:
         """`shape` and `axes` go from inputs to outputs."""
         # Stored outputs first, the order in which autodiff yields its gradient: the other costs a transpose.
         self.weight = normal(shape[::-1], axes[::-1], std, rngs)
         self.bias = nnx.Param(jnp.zeros(shape[1]), axes=(None,)) if bias else None
+        self.adapter: Adapter | None = nnx.data(None)
 
     def __call__(
         self, x: Float[Array, "batch length inputs"], context: Context
     ) -> Float[Array, "batch length outputs"]:
         axes = self.weight.axes
         y = project(x, gathered(self.weight[...].astype(x.dtype), axes), context.compute.quantise)
+        if self.adapter:
+            y += self.adapter(x)
         y = constrain(y, *STREAM) if axes[0] == "embed" else constrain(y, "batch", "length", axes[0])
         y = checkpoint_name(y, "product")
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)

@@ -1,11 +1,15 @@
+import functools
 from collections.abc import Callable
 
+import jax
 from flax import nnx
 from jaxtyping import Array, Float
 
 from ...configs.model import ModelConfig
 from ..context import Auxiliary, Context
 from .linear import Linear
+
+exact_gelu = functools.partial(jax.nn.gelu, approximate=False)
 
 
 class MLP(nnx.Module):

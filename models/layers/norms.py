@@ -7,12 +7,14 @@ from jaxtyping import Array, Float
 
 
 class RMSNorm(nnx.Module):
-    def __init__(self, width: int, eps: float) -> None:
-        self.scale = nnx.Param(jnp.ones(width), axes=(None,))
-        self.eps = eps
+    def __init__(self, width: int, eps: float, offset: int = 0) -> None:
+        """The scale is stored less `offset`."""
+        self.scale = nnx.Param(jnp.ones(width) - offset, axes=(None,))
+        self.eps, self.offset = eps, offset
 
     def __call__(self, x: Float[Array, "*rows embed"]) -> Float[Array, "*rows embed"]:
-        return (_unit_rms(x.astype(jnp.float32), self.eps) * self.scale[...]).astype(x.dtype)
+        scale = self.scale[...] + self.offset if self.offset else self.scale[...]
+        return (_unit_rms(x.astype(jnp.float32), self.eps) * scale).astype(x.dtype)
 
 
 class LayerNorm(nnx.Module):

@@ -76,7 +76,7 @@ def test_a_file_from_windows_reads_as_a_clean_one(from_file, encoding):
         ("model.lr=2", "Did you mean optimizer.lr?"),
         ("batch_size=2", "Did you mean data.batch_size?"),
         ("optimizer.learning_rate=2", "lr"),
-        ("model.max_positions=9", "needs model.family=gpt2"),
+        ("model.experts=9", "needs model.family=mixtral"),
         ("data.train=[{path: a, wieght: 2}]", "Did you mean data.train.0.weight?"),
         ("data.train=[{path: a, weight: -1}]", "data.train.0.weight"),
         ("data.train=[{path: a, weight: {5: 1}}]", "is 0 after step 0"),

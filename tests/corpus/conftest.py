@@ -1,5 +1,6 @@
 import pytest
 
+from meshrun.configs import RunConfig
 from meshrun.configs.data import DataConfig
 from meshrun.corpus import files, open_corpus, readers
 
@@ -16,7 +17,7 @@ def stream(data):
     """All the ids of one training source."""
 
     def read(train, **keys):
-        (tokens,) = open_corpus(data(train=train, **keys), None).train.values()
+        (tokens,) = open_corpus(RunConfig(data=data(train=train, **keys))).train.values()
         return tokens.read(0, len(tokens)).tolist()
 
     return read

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import tokenizers
 
+from meshrun.configs import RunConfig
+
 DOCUMENTS = [f"Record {i}: café, 日本語 and 😀.\n" + "more words " * (i % 7) for i in range(60)]
 
 
@@ -40,3 +42,7 @@ def word_tokenizer(words, special=(), name="words/tokenizer.json", **parts):
 def library_tokenizer(file):
     loaded = tokenizers.Tokenizer.from_file(str(file))
     return loaded.compile() if hasattr(loaded, "compile") else loaded
+
+
+def run_on(data, vocab_size=None):
+    return RunConfig(data=data, model={"vocab_size": vocab_size})

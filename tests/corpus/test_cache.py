@@ -13,14 +13,14 @@ import tensorstore as ts
 from meshrun.configs.errors import InputError
 from meshrun.configs.paths import as_path
 from meshrun.corpus import build, cache, open_corpus, prepare
-from tests.corpus.samples import DOCUMENTS, byte_stream, jsonl, write
+from tests.corpus.samples import DOCUMENTS, byte_stream, jsonl, run_on, write
 
 STORED = Path(__file__).parents[1] / "stored/token-cache-v1"
 
 # A script without a `__main__` guard. It kills itself on reaching the piece named by its argument.
 BUILDER = """
 import os, signal, sys
-from meshrun.configs.data import DataConfig
+from meshrun.configs import RunConfig
 from meshrun.corpus import cache, files, prepare
 
 files.PIECE_BYTES = 512
@@ -32,7 +32,7 @@ def put_or_die(store, key, value):
 cache.Store.put = put_or_die
 if sys.argv[1] != "never":
     sys.modules["meshrun.corpus.build"].WORKERS = 1
-print(prepare(DataConfig(train="a.jsonl", cache="cache")))
+print(prepare(RunConfig(data={"train": "a.jsonl", "cache": "cache"})))
 assert not {"jax", "grain", "pyarrow", "huggingface_hub"} & set(sys.modules)
 """
 
@@ -46,7 +46,7 @@ def piece_times():
 
 
 def only_source(config):
-    (tokens,) = open_corpus(config, None).train.values()
+    (tokens,) = open_corpus(run_on(config)).train.values()
     return tokens
 
 
@@ -100,17 +100,17 @@ def test_the_digest_follows_the_tokens_alone(data, small_pieces):
 
 def test_shards_complete_the_cache_between_them(data, stream, small_pieces, monkeypatch):
     config = data(train=write("a.jsonl", jsonl(DOCUMENTS)))
-    first = prepare(config, (2, 3))
+    first = prepare(run_on(config), (2, 3))
     assert not first.complete
     assert "3 of 10 pieces stored; missing shards: 0/3, 1/3" in str(first)
-    assert not prepare(config, (0, 3)).complete
-    last = prepare(config, (1, 3))
+    assert not prepare(run_on(config), (0, 3)).complete
+    last = prepare(run_on(config), (1, 3))
     assert last.complete
     assert f"{len(byte_stream(*DOCUMENTS)):,} tokens" in str(last)
     monkeypatch.delattr(build, "plan_pieces")
     assert stream("a.jsonl") == byte_stream(*DOCUMENTS)
     with pytest.raises(InputError, match="--shard 3/3"):
-        prepare(config, (3, 3))
+        prepare(run_on(config), (3, 3))
 
 
 def test_a_killed_build_keeps_its_finished_pieces(stream, small_pieces):

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from meshrun.configs.errors import InputError
 from meshrun.corpus import files, open_corpus, readers
-from tests.corpus.samples import DOCUMENTS, byte_stream, jsonl, write
+from tests.corpus.samples import DOCUMENTS, byte_stream, jsonl, run_on, write
 
 LINES = jsonl(DOCUMENTS)
 
@@ -81,7 +81,7 @@ def test_no_boundary_loses_or_repeats_text(texts, data, monkeypatch):
 def test_a_huge_line_of_text_streams_in_bounded_memory(data):
     config = data(train=write("huge.txt.zst", zstandard.compress(b"x" * 48_000_000)))
     tracemalloc.start()
-    (tokens,) = open_corpus(config, None).train.values()
+    (tokens,) = open_corpus(run_on(config)).train.values()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert len(tokens) == 48_000_001

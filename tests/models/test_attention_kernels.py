@@ -7,6 +7,7 @@ import pytest
 from meshrun.configs.mesh import MeshConfig
 from meshrun.models.context import Compute
 from meshrun.models.kernels.attention import attend
+from meshrun.models.kernels.plain_attention import Rule
 from meshrun.sharding.attention import per_shard
 from meshrun.sharding.layout import Layout
 from tests.support import assert_trees_close
@@ -38,7 +39,7 @@ def test_outputs_and_gradients_match(kernel, length, window, mesh):
 
     def ours(q, k, v):
         with layout_of(**mesh).tracing():
-            return attend(q, k, v, jax.numpy.asarray(segments), window, Compute(attention=kernel))
+            return attend(q, k, v, jax.numpy.asarray(segments), Rule(window), Compute(attention=kernel))
 
     def theirs(q, k, v):
         reach = window and (window - 1, 0)

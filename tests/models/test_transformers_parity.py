@@ -1,109 +1,65 @@
-"""Logits and gradients against Transformers, through the fixtures that references/make.py writes."""
+"""Logits, gradients and files against Transformers, through the models that references/make.py writes."""
 
-from pathlib import Path
+import json
 
-import jax
 import numpy as np
 import pytest
-from flax.traverse_util import unflatten_dict
 
-from meshrun.models.context import Context
+from meshrun.cli.main import run
+from meshrun.cli.saved_model import open_model
+from meshrun.configs.families import FAMILIES
+from meshrun.configs.init_from import describe
 from meshrun.planner.counts import parameters
+from meshrun.trainer import export
 from meshrun.trainer.data.packing import pack
-from tests.support import assert_trees_close, program
+from tests.support import REFERENCES, assert_trees_close, logits_of, opened, tensors
 
-SHAPE = "layers: 2, d_model: 16, heads: 4, mlp_dim: 24, vocab_size: 50, norm_eps: 1e-3"
-
-
-def pad_vocabulary(table):
-    return np.pad(table, [(0, 128 - len(table)), (0, 0)])
+MODELS = sorted(path.parent.name for path in REFERENCES.glob("*/config.json"))
 
 
-def llama_weights(get, dense=("gate", "up", "down")):
-    def stacked(name):
-        return np.stack([get(f"model.layers.{layer}.{name}.weight") for layer in range(2)])
-
-    attention = {"query": "q", "key": "k", "value": "v", "out": "o"}
-    return {
-        "embedding.weight": pad_vocabulary(get("model.embed_tokens.weight")),
-        "head.weight": pad_vocabulary(get("lm_head.weight")),
-        "norm.scale": get("model.norm.weight"),
-        "stack.block.attention_norm.scale": stacked("input_layernorm"),
-        "stack.block.mlp_norm.scale": stacked("post_attention_layernorm"),
-        **{f"stack.block.attention.{a}.weight": stacked(f"self_attn.{b}_proj") for a, b in attention.items()},
-        **{f"stack.block.mlp.{name}.weight": stacked(f"mlp.{name}_proj") for name in dense},
-    }
+def test_every_family_has_a_reference():
+    assert {describe(str(REFERENCES / name))[0]["family"] for name in MODELS} == set(FAMILIES)
 
 
-def mixtral_weights(get):
-    def stacked(name):
-        return np.stack([get(f"model.layers.{layer}.mlp.{name}") for layer in range(2)])
-
-    gate, up = np.split(stacked("experts.gate_up_proj").mT, 2, axis=-1)
-    mlp = {
-        "router.weight": stacked("gate.weight"),
-        "gate": gate,
-        "up": up,
-        "down": stacked("experts.down_proj").mT,
-    }
-    return llama_weights(get, dense=()) | {f"stack.block.mlp.{name}": value for name, value in mlp.items()}
+@pytest.mark.parametrize("name", MODELS)
+def test_logits_and_the_number_of_parameters_match(name):
+    expected, (ours, weights) = np.load(REFERENCES / name / "expected.npz"), opened(REFERENCES / name)
+    np.testing.assert_allclose(logits_of(ours, weights, expected["inputs"]), expected["logits"], atol=1e-4)
+    assert parameters(ours.config.model) == sum(array.size for array in tensors(REFERENCES / name).values())
 
 
-def gpt2_weights(get):
-    def stacked(name):
-        return np.stack([get(f"transformer.h.{layer}.{name}").T for layer in range(2)])
-
-    weights = {
-        "embedding.weight": pad_vocabulary(get("transformer.wte.weight")),
-        "positions.weight": get("transformer.wpe.weight"),
-    }
-    for ours, theirs in (("scale", "weight"), ("bias", "bias")):
-        weights[f"norm.{ours}"] = get(f"transformer.ln_f.{theirs}")
-        weights[f"stack.block.attention_norm.{ours}"] = stacked(f"ln_1.{theirs}")
-        weights[f"stack.block.mlp_norm.{ours}"] = stacked(f"ln_2.{theirs}")
-        for name, part in zip(
-            ("query", "key", "value"), np.split(stacked(f"attn.c_attn.{theirs}"), 3, 1), strict=True
-        ):
-            weights[f"stack.block.attention.{name}.{theirs}"] = part
-        for name, source in {
-            "attention.out": "attn.c_proj",
-            "mlp.up": "mlp.c_fc",
-            "mlp.down": "mlp.c_proj",
-        }.items():
-            weights[f"stack.block.{name}.{theirs}"] = stacked(f"{source}.{theirs}")
-    return weights
+@pytest.mark.parametrize("name", sorted(path.parent.name for path in REFERENCES.glob("*/gradients")))
+def test_the_loss_and_its_gradients_match(name):
+    expected = np.load(REFERENCES / name / "expected.npz")
+    keys = ["data.seq_len=12", *["model.balance_loss=0", "model.router_z_loss=0"] * (name == "mixtral")]
+    ours, weights = opened(REFERENCES / name, *keys)
+    batch = pack(list(expected["inputs"]) * 4, 12, eos_id=-1)
+    loss, gradients = ours.jit(ours.step.gradients)(weights, batch, 0)
+    np.testing.assert_allclose(loss.total / loss.weight, expected["loss"], rtol=1e-5)
+    assert_trees_close(gradients, opened(REFERENCES / name / "gradients")[1], atol=1e-5)
 
 
-FAMILIES = {
-    "llama": (llama_weights, "kv_heads: 2, head_dim: 8, rope_theta: 500"),
-    "mixtral": (
-        mixtral_weights,
-        "kv_heads: 2, rope_theta: 500, experts: 4, sliding_window: 5, balance_loss: 0, router_z_loss: 0",
-    ),
-    "gpt2": (gpt2_weights, "max_positions: 12"),
-}
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_logits_loss_and_gradients_match(family):
-    rename, keys = FAMILIES[family]
-    reference = np.load(Path(__file__).parent / "references" / f"{family}.npz")
-    params, expected = (
-        unflatten_dict(rename(lambda name, kind=kind: reference[f"{kind}/{name}"]), sep=".")
-        for kind in ("weight", "gradient")
+@pytest.mark.parametrize("name", MODELS)
+def test_import_then_export_returns_the_same_bits_and_shape(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "SHARD_BYTES", 8000)
+    assert run(["export", str(REFERENCES / name), str(tmp_path)]) == 0
+    theirs, ours = (
+        {key: (array.dtype, array.shape, array.tobytes()) for key, array in tensors(folder).items()}
+        for folder in (REFERENCES / name, tmp_path)
     )
-    ours = program(f"model={{family: {family}, {SHAPE}, {keys}}}", "data.seq_len=12", "data.batch_size=2")
-    batch = pack(list(reference["tokens"]), 12, eos_id=-1)
-
-    def logits(params):
-        model = ours.blueprint.bind(params)
-        return model.logits(model(batch["tokens"], Context(batch["positions"], batch["segments"]))[0])
-
-    np.testing.assert_allclose(ours.jit(logits)(params), reference["logits"], atol=1e-4)
-    loss, gradients = ours.jit(ours.step.gradients)(params, batch, 0)
-    np.testing.assert_allclose(loss.total / loss.weight, reference["loss"], rtol=1e-5)
-    assert_trees_close(gradients, expected, atol=1e-5)
-    assert parameters(ours.config.model) == sum(
-        reference[k].size for k in reference if k.startswith("weight/")
+    assert ours == theirs
+    assert (
+        json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"].keys()
+        == ours.keys()
     )
-    assert jax.tree.structure(params) == jax.tree.structure(ours.blueprint.shapes)
+    before, after = (open_model(str(each))[1].model for each in (REFERENCES / name, tmp_path))
+    elsewhere = {"init_from", *before.kept_elsewhere}
+    assert after.model_dump(exclude=elsewhere) == before.model_dump(exclude=elsewhere)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("llama", "bfloat16"), ("llama-bf16", "float32")])
+def test_an_export_has_the_requested_type(name, dtype, tmp_path):
+    assert run(["export", str(REFERENCES / name), str(tmp_path), "--dtype", dtype]) == 0
+    config = json.loads((tmp_path / "config.json").read_text())
+    assert {str(array.dtype) for array in tensors(tmp_path).values()} == {dtype}
+    assert config["dtype"] == config["torch_dtype"] == dtype

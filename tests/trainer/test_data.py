@@ -9,6 +9,7 @@ from meshrun.corpus import open_corpus
 from meshrun.trainer.data.batches import EvalBatches, TrainBatches
 from meshrun.trainer.data.mixture import Mixture
 from meshrun.trainer.data.packing import pack
+from meshrun.trainer.tasks import make_task
 from tests.support import tiny, write_documents
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)
@@ -50,7 +51,7 @@ def test_a_mixture_follows_its_weights_and_skips_no_row(phases):
 
 def batches_of(*overrides):
     config = tiny(*overrides)
-    return TrainBatches(config.data, open_corpus(config.data, None), config.run.seed)
+    return TrainBatches(make_task(config), open_corpus(config))
 
 
 @pytest.fixture
@@ -91,9 +92,8 @@ def test_weights_change_after_the_given_step(tmp_path):
 @pytest.mark.parametrize("seq_len", [5, 16, 4000])
 def test_evaluation_has_every_target_once(tmp_path, seq_len):
     texts = write_documents(tmp_path / "eval.jsonl")
-    data = tiny(f"data.eval={tmp_path}/eval.jsonl", f"data.seq_len={seq_len}").data
-    (tokens,) = open_corpus(data, None).eval.values()
-    source = EvalBatches(data, tokens, eos_id=255)
+    config = tiny(f"data.eval={tmp_path}/eval.jsonl", f"data.seq_len={seq_len}")
+    source = EvalBatches(make_task(config), open_corpus(config), f"{tmp_path}/eval.jsonl")
     batches = [source.read(i, range(8)) for i in range(len(source))]
     targets = np.concatenate([batch["targets"][batch["weights"] > 0] for batch in batches])
     assert bytes(targets.tolist()) == b"".join(text.encode()[1:] + b"\xff" for text in texts)

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import scipy.special
 
+from meshrun.corpus import Corpus
+from meshrun.corpus.tokenizer import ByteTokenizer
 from meshrun.models.context import Context
 from meshrun.trainer.evaluate import evaluate
 from meshrun.trainer.placement import shardings
@@ -22,11 +24,12 @@ def logits_function(ours, params):
     return lambda tokens: np.asarray(padded(params, np.pad(tokens, (0, 16 - len(tokens)))))[: len(tokens)]
 
 
-@pytest.mark.parametrize(("family", "devices"), [("mixtral", 4), ("gpt2", 1)])
+@pytest.mark.parametrize(("family", "devices"), [("mixtral", 4), ("gpt2", 1), ("gemma2", 1)])
 def test_greedy_text_with_the_cache_is_that_without(family, devices):
     ours = program(
         f"model.family={family}",
         "model.sliding_window=7",
+        f"model.tie_embeddings={family == 'gpt2'}",
         f"mesh={{tensor: {min(devices, 2)}}}",
         devices=devices,
     )
@@ -37,10 +40,10 @@ def test_greedy_text_with_the_cache_is_that_without(family, devices):
         text.append(int(logits(text)[-1].argmax()))
     assert len(set(text)) > 6
 
-    longer = generate(ours, params, np.array(text[:3]), 30, Sampler(temperature=0), eos_id=-1)
+    longer = generate(ours, params, np.array(text[:3]), 30, Sampler(temperature=0), stop_ids=[-1])
     assert (longer[:14], len(longer)) == (text[3:], 30)
     assert longer[14] == logits(text[-9:])[-1].argmax()
-    stopped = generate(ours, params, np.array(text[:3]), 30, Sampler(temperature=0), eos_id=text[8])
+    stopped = generate(ours, params, np.array(text[:3]), 30, Sampler(temperature=0), stop_ids=[-1, text[8]])
     assert stopped == text[3 : text.index(text[8], 3)]
 
 
@@ -83,11 +86,13 @@ def test_evaluation_weighs_a_ragged_last_batch_by_its_tokens():
         picked = [scipy.special.log_softmax(logits(w[:-1]), -1)[range(len(w) - 1), w[1:]] for w in windows]
         expected[name] = -np.concatenate(picked)
 
-    result = evaluate(ours, params, sets, eos_id=-1, most_batches=None)
+    corpus = Corpus(ByteTokenizer(), 250, {}, sets)
+    result = evaluate(ours, params, {}, corpus)
     assert result["tokens"] == 86
     assert result["loss"] == pytest.approx(np.concatenate(list(expected.values())).mean(), rel=1e-5)
     assert result["sets"]["five rows"] == {
         "loss": pytest.approx(expected["five rows"].mean(), rel=1e-5),
         "tokens": 80,
     }
-    assert evaluate(ours, params, sets, eos_id=-1, most_batches=1)["tokens"] == 70
+    ours.config = ours.config.with_keys("eval", batches=1)
+    assert evaluate(ours, params, {}, corpus)["tokens"] == 70

@@ -25,6 +25,7 @@ from ...journal import Damaged
 from ...journal.folder import ORBAX_MARKER
 from .. import hosts
 from ..optimizers import path_names
+from .audit import Audit
 
 # These say nothing about the checkpoint, which may be read at the next try.
 _NOT_DAMAGE = re.compile(
@@ -58,7 +59,20 @@ def finish_writing(path: Path) -> None:
     write_atomically(path / ORBAX_MARKER, [])
 
 
-def read[T](path: Path, like: T) -> T:
+def read_checked[T](path: Path, checksums: dict[str, int], like: T, auditor: Callable[[T], Audit]) -> T:
+    arrays = _read(path, like)
+    wrong = [name for name, value in checksums_of(auditor(arrays)).items() if value != checksums.get(name)]
+    # Each host has checksummed its own replicas, so only together do they know.
+    if wrong := next(filter(None, hosts.gather(wrong)), None):
+        raise Damaged(path, f"{wrong[0]} fails its checksum")
+    return arrays
+
+
+def checksums_of(audit: Audit) -> dict[str, int]:
+    return {name: int(value) for name, value in by_name(jax.device_get(audit.checksums)).items()}
+
+
+def _read[T](path: Path, like: T) -> T:
     """The arrays that `like` describes, which may be only some, on their shardings. All hosts fail together."""
     wanted, arrays, problem = _nested(like), like, None
     arguments = ocp.args.PyTreeRestore(

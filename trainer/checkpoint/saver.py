@@ -15,7 +15,7 @@ from .. import hosts
 from ..progress import say
 from ..recovery.setbacks import Miscomputed
 from ..state import TrainState
-from .arrays import by_name
+from .arrays import checksums_of
 from .audit import Audit
 from .cadence import Cadence
 from .tiers import Durable, Tier
@@ -91,8 +91,9 @@ class Saver:
             self._fence()
             self._journal.flush()  # A resume from this step will never write these metrics again.
             durable = isinstance(self.tier, Durable)
-            checksums = {name: int(value) for name, value in by_name(audit.checksums).items()}
-            details = self.tier.commit(step, record | {"checksums": checksums} if durable else record)
+            details = self.tier.commit(
+                step, record | {"checksums": checksums_of(audit)} if durable else record
+            )
             seconds = time.monotonic() - began
             self.cadence.measured(blocked, seconds)
             self._journal.event(

@@ -8,8 +8,7 @@ import jax
 
 from ...configs.data import DataConfig
 from ...configs.paths import is_remote
-from ..tasks import Batch
-from .batches import Rows
+from ..tasks import Batch, Rows
 
 _AHEAD = 2
 # A read from a bucket is all waiting; one from a disk is all Python, where threads only get in the way.

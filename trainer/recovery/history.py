@@ -6,7 +6,9 @@ import math
 from ...configs import RunError
 from ...journal import Damaged, Journal
 from ...journal.ledger import Ledger
+from ...models.blueprint import Params
 from .. import hosts
+from ..checkpoint.frozen import read_frozen, store_frozen
 from ..checkpoint.record import Saved, find_saved, load_saved, past_data
 from ..checkpoint.shards import from_host
 from ..checkpoint.tiers import Local
@@ -14,6 +16,7 @@ from ..program import Program
 from ..progress import say
 from ..start import Start, candidate_steps, local_signature, none_is_sound
 from ..state import TrainState
+from ..weights import imported
 from .setbacks import Diverged, Miscomputed
 
 _RECENT_STEPS = 1000
@@ -33,6 +36,19 @@ class History:
                 say(f"Moved an unfinished checkpoint to {path}.")
         self._journal.rewind(int(state.step))
         return state, source
+
+    def frozen(self) -> Params:
+        """In their live form. A run that begins, or branches, stores its own copy."""
+        program, origin = self._program, self.start.origin
+        if not program.frozen:
+            return {}
+        if origin:
+            weights = read_frozen(origin.folder, program)
+        else:
+            weights = program.first_frozen(imported(program, program.frozen_places))
+        if not origin or origin.folder.path != self._folder.path:
+            store_frozen(self._folder, program, weights)
+        return program.arranged(weights, program.frozen_places)
 
     def go_back(self, setback: Diverged | Miscomputed, account: str) -> TrainState:
         """Afterwards `start` has the config with any new skips."""
@@ -94,7 +110,7 @@ class History:
             if step == 0:
                 branch = self.start.config.run.branch_from
                 self._ledger.rewind(0)
-                return self._restore(find_saved(branch)) if branch else (self._program.initialise(), None)
+                return self._restore(find_saved(branch)) if branch else (self._beginning(), None)
             try:
                 restored = self._restore(saved := load_saved(self._folder, step))
             except Damaged as error:
@@ -110,6 +126,9 @@ class History:
                 )
             return restored
         raise none_is_sound(self._folder, damage)
+
+    def _beginning(self) -> TrainState:
+        return self._program.initialise(imported(self._program, self._program.places.params))
 
     def _restore(self, saved: Saved) -> tuple[TrainState, str]:
         state, start = self._program.restore(saved), self.start

@@ -1,29 +1,42 @@
 """Next-token prediction on packed documents."""
 
-import jax
+from collections.abc import Sequence
+
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Key
 
+from ...corpus.tokens import Ids
 from ...models.context import Context
-from ...models.decoder import Decoder
+from ...models.decoder import LanguageModel
 from ...models.kernels.cross_entropy import cross_entropy_sum
 from ..data.packing import pack
-from .task import Batch, Loss, Task
+from .task import Batch, Draw, Loss, Rows, Task
 
 
 class Pretrain(Task):
-    def batch_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
-        shape = (self.config.data.batch_size, self.config.data.seq_len)
-        example = pack([np.zeros(2, np.int32)], 1, eos_id=0)
-        return {name: jax.ShapeDtypeStruct(shape, array.dtype) for name, array in example.items()}
+    def example(self, row: Ids, draw: Draw) -> Rows:
+        return {
+            name: rows[0]
+            for name, rows in pack([row], self.config.data.seq_len, draw.tokenizer.eos_id).items()
+        }
 
-    def loss(self, model: Decoder, batch: Batch, keys: Key[Array, " batch"] | None) -> Loss:
+    def collate(self, rows: Sequence[Ids], draws: Sequence[Draw]) -> Rows:
+        if type(self).example is not Pretrain.example:
+            return super().collate(rows, draws)
+        return pack(rows, self.config.data.seq_len, draws[0].tokenizer.eos_id)  # The same, all at once.
+
+    def loss(self, model: LanguageModel, batch: Batch, keys: Key[Array, " batch"] | None) -> Loss:
         context = Context(batch["positions"], batch["segments"], keys, compute=self.compute)
         hidden, auxiliary = model(batch["tokens"], context)
         targets, weights = batch["targets"], batch["weights"]
         total = cross_entropy_sum(
-            hidden, model.head_weight, targets, weights, model.vocab_size, self.compute.platform
+            hidden,
+            model.head_weight,
+            targets,
+            weights,
+            model.vocab_size,
+            self.compute.platform,
+            model.logit_cap,
         )
         # A row's figures count once for each of its targets, as its loss does.
         metrics = {

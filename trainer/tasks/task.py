@@ -1,13 +1,23 @@
 from abc import ABC, abstractmethod
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
 
 import jax
+import numpy as np
+from jax.dtypes import canonicalize_dtype
 from jaxtyping import Array, Float, Key
 
 from ...configs import RunConfig
+from ...corpus import Tokenizer
+from ...corpus.examples import Examples, examples_class
+from ...corpus.tokenizer import ByteTokenizer
+from ...corpus.tokens import Ids
 from ...models.context import Compute
 
 type Batch = dict[str, Any]
+type Rows = dict[str, np.ndarray]
 
 
 class Loss(NamedTuple):
@@ -23,14 +33,56 @@ class Loss(NamedTuple):
         return sum((value for name, value in self.metrics.items() if name.endswith("_loss")), self.total)
 
 
+@dataclass(frozen=True)
+class Draw:
+    """The occasion on which a row is read."""
+
+    tokenizer: Tokenizer
+    number: int = 0
+    seed: int | None = None
+    """None in evaluation."""
+
+    @property
+    def training(self) -> bool:
+        return self.seed is not None
+
+    @cached_property
+    def rng(self) -> np.random.Generator:
+        """The same whichever host reads the row."""
+        return np.random.default_rng([self.training, self.seed or 0, self.number])
+
+
 class Task(ABC):
+    reads: ClassVar[str | type[Examples]] = "pretrain"
+    """Whose kind of data: a built-in task's name, or a class that stores records in its own way."""
+    needs_reference: ClassVar[bool] = False
+
     def __init__(self, config: RunConfig, compute: Compute) -> None:
         self.config, self.compute = config, compute
 
     @abstractmethod
-    def batch_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
-        """A global batch, rows first."""
+    def example(self, row: Ids, draw: Draw) -> Rows:
+        """On the host: a stored row, or a window of a stream, as one row of each of a batch's arrays."""
 
     @abstractmethod
     def loss(self, model: Any, batch: Batch, keys: Key[Array, " batch"] | None) -> Loss:
         """`keys` has one random key for each row in training, and is None in evaluation."""
+
+    def with_reference(self, reference: Any, batch: Batch) -> Batch:
+        """The batch that `loss` gets, if `needs_reference`. The reference is the model as the run began."""
+        return batch
+
+    def collate(self, rows: Sequence[Ids], draws: Sequence[Draw]) -> Rows:
+        examples = [*map(self.example, rows, draws)]
+        return {name: np.stack([each[name] for each in examples]) for name in examples[0]}
+
+    def batch_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
+        """A global batch, rows first."""
+        tokenizer, kind = ByteTokenizer(), examples_class(self.config)
+        padding = np.zeros(kind(self.config, tokenizer).width if kind else 0, np.int32)
+        return {
+            name: jax.ShapeDtypeStruct(
+                (self.config.data.batch_size, *row.shape[1:]), canonicalize_dtype(row.dtype)
+            )
+            for name, row in self.collate([padding], [Draw(tokenizer)]).items()
+        }

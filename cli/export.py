@@ -1,0 +1,55 @@
+import argparse
+import os
+import sys
+
+from ..configs import InputError
+from ..configs.families import OwnConfig
+from ..configs.hub_config import config_for_hub
+from ..configs.init_from import describe
+from ..configs.paths import as_path
+from ..configs.storage import children
+from ..trainer.environment import configure_jax
+from .arguments import Commands, add_command
+from .saved_model import MODEL_HELP, open_model
+
+
+def add_to(commands: Commands) -> None:
+    parser = add_command(commands, "export", run)
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument("folder", metavar="FOLDER", help="new or empty")
+    parser.add_argument(
+        "--dtype",
+        choices=["auto", "float32", "bfloat16", "float16"],
+        default="auto",
+        help="by default the narrowest that changes no weight",
+    )
+    parser.add_argument("--adapter", action="store_true", help="write LoRA's adapters for PEFT, not merged")
+
+
+def run(args: argparse.Namespace) -> None:
+    """Write a model as a Hugging Face folder."""
+    (saved, config, tokenizer), folder = open_model(args.model), as_path(args.folder)
+    if isinstance(config.model, OwnConfig):
+        raise InputError(f"Transformers does not know {config.model.family}. Open the checkpoint with Orbax.")
+    if args.adapter and not (config.model.lora and config.model.init_from):
+        raise InputError("--adapter needs a run with model.lora and model.init_from. Leave the flag out.")
+    if children(folder) or (folder.exists() and not folder.is_dir()):
+        raise InputError(
+            f"{folder} is not empty, and old files could pass for new. Delete it, or name another."
+        )
+    theirs = config_for_hub(config.model, config.data.seq_len)
+    os.environ["JAX_PLATFORMS"] = "cpu"  # Whatever accelerator is here may be busy training.
+    configure_jax()
+    from ..trainer.export import export_adapter, export_model
+
+    try:
+        if saved and args.adapter:
+            export_adapter(saved, config, tokenizer, folder, args.dtype)
+        else:
+            has_tokenizer = saved or describe(args.model)[1]
+            export_model(saved, config, theirs, tokenizer if has_tokenizer else None, folder, args.dtype)
+    except OSError as error:
+        raise InputError(
+            f"Cannot write to {folder} ({error.strerror}). Name a writable folder with room."
+        ) from None
+    print(f"Wrote {folder}.", file=sys.stderr)

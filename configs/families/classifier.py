@@ -1,0 +1,49 @@
+"""What models with labels share, and those among them that see images."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, ConfigDict
+
+from ..model import ModelConfig
+from ..section import Positive, Size, Text
+
+
+class ClassifierConfig(ModelConfig):
+    model_config = ConfigDict(coerce_numbers_to_str=True)
+    causal = False
+
+    labels: tuple[Text, ...] = ()
+    """The classes' names, in order. Defaults to those in `data.train`, sorted."""
+
+    @property
+    def gated_mlp(self) -> bool:
+        return False
+
+    @classmethod
+    def from_hub(cls, theirs: dict[str, Any]) -> dict[str, Any]:
+        if (problem := theirs.pop("problem_type", None)) not in (None, "single_label_classification"):
+            raise ValueError(f"problem_type={problem!r}")
+        names = theirs.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
+        classifies = any("Classification" in each for each in theirs.get("architectures") or ())
+        return super().from_hub(theirs) | {"labels": [names[n] for n in sorted(names, key=int)] * classifies}
+
+    def to_hub(self) -> dict[str, Any]:
+        theirs = super().to_hub() | {"hidden_dropout_prob": self.dropout, "attention_probs_dropout_prob": 0.0}
+        if self.labels:
+            theirs["architectures"] = [each for each in self.hub.architectures if "Classification" in each]
+            theirs["id2label"] = {str(number): name for number, name in enumerate(self.labels)}
+            theirs["label2id"] = {name: number for number, name in enumerate(self.labels)}
+        return theirs
+
+
+class ImageConfig(ClassifierConfig):
+    kept_elsewhere = ("image_mean", "image_std", "vocab_size")
+
+    image_size: Size | None = None
+    """Images are resized to a square of this side."""
+    channels: Annotated[Literal[1, 3], BeforeValidator(int)] = 3
+    """3 for colour, 1 for grey."""
+    image_mean: tuple[float, ...] = (0.5,)
+    """Taken off pixels, which run from 0 to 1: one number, or one for each channel."""
+    image_std: tuple[Positive, ...] = (0.5,)
+    """They are then divided by this."""

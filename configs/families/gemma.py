@@ -1,0 +1,106 @@
+from typing import Any, ClassVar, Self
+
+from pydantic import model_validator
+
+from ..model import Hub
+from ..section import DERIVED, Count, Positive, Size
+from .llama import HUB_FIXED, HUB_KEYS, LlamaConfig, full_layers, layer_types
+
+_KEYS = HUB_KEYS | {
+    "attention_bias": "attention_bias",
+    "sliding_window": "sliding_window",
+    "query_scale_dim": "query_pre_attn_scalar",
+    "logit_cap": "final_logit_softcapping",
+}
+_DEFAULTS = {"head_dim": 256, "num_key_value_heads": 4, "query_pre_attn_scalar": 256, "vocab_size": 256_000}
+_GELU = ("gelu_pytorch_tanh", "gelu_new")
+_FIXED = HUB_FIXED | {"hidden_activation": _GELU, "hidden_act": (*_GELU, "gelu")}
+
+
+class Gemma2Config(LlamaConfig):
+    """Llama with GeGLU, norms on both sides of attention and MLP, capped logits, and windows in most layers."""
+
+    hub = Hub(
+        "gemma2",
+        ("Gemma2ForCausalLM",),
+        _KEYS | {"attention_cap": "attn_logit_softcapping"},
+        _DEFAULTS,
+        _FIXED,
+    )
+    norms_in_a_block = 4
+    full_attention_every: ClassVar[int] = 2
+
+    family: str = "gemma2"
+    tie_embeddings: bool = True
+    """Whether the head reuses the embedding."""
+    norm_eps: Positive = 1e-6
+    """The epsilon of every norm."""
+    sliding_window: Size | None = 4096
+    """How many tokens each one attends to, itself included."""
+    full_attention_layers: tuple[Count, ...] = DERIVED
+    """The layers that `sliding_window` does not apply to. Defaults to every second, or sixth in Gemma 3."""
+    query_scale_dim: Positive = DERIVED
+    """Scores are divided by its square root. Defaults to `head_dim`."""
+    attention_cap: Positive | None = 50.0
+    """Scores are squashed to within this by tanh."""
+    logit_cap: Positive | None = 30.0
+    """So are the final logits."""
+
+    @model_validator(mode="after")
+    def _derive_more(self) -> Self:
+        every = self.full_attention_every
+        self._default("full_attention_layers", lambda: tuple(range(every - 1, self.layers, every)))
+        self._default("query_scale_dim", lambda: float(self.head_dim))
+        return self
+
+    @classmethod
+    def from_hub(cls, theirs: dict[str, Any]) -> dict[str, Any]:
+        theirs.pop("sliding_window_size", None)  # An older name, always beside the newer.
+        types, every = theirs.pop("layer_types", None), theirs.pop("sliding_window_pattern", None)
+        ours, every = super().from_hub(theirs), every or cls.full_attention_every
+        full = full_layers(types) if types else list(range(every - 1, ours["layers"], every))
+        return ours | {"full_attention_layers": full}
+
+    def to_hub(self) -> dict[str, Any]:
+        scale = int(self.query_scale_dim) if self.query_scale_dim.is_integer() else self.query_scale_dim
+        return super().to_hub() | {"layer_types": layer_types(self), "query_pre_attn_scalar": scale}
+
+
+class Gemma3Config(Gemma2Config):
+    """Gemma 3's text model: Gemma 2 with a norm on each query and key in place of the caps."""
+
+    hub = Hub(
+        "gemma3_text",
+        ("Gemma3ForCausalLM",),
+        _KEYS | {"local_rope_theta": "rope_local_base_freq"},
+        _DEFAULTS | {"rope_theta": 1e6, "vocab_size": 262_208},
+        _FIXED,
+    )
+    head_norms = True
+    full_attention_every = 6
+
+    family: str = "gemma3"
+    rope_theta: Positive = 1e6
+    """Base of the rotary frequencies in layers with full attention. Only they get `rope_scaling`."""
+    local_rope_theta: Positive = 10_000.0
+    """In the others."""
+    attention_cap: Positive | None = None
+    """As in Gemma 2."""
+    logit_cap: Positive | None = None
+    """As in Gemma 2."""
+
+    @classmethod
+    def from_hub(cls, theirs: dict[str, Any]) -> dict[str, Any]:
+        by_layer_type = dict(theirs.pop("rope_parameters", None) or {})
+        theirs["rope_parameters"] = by_layer_type.pop("full_attention", None)
+        local = dict(by_layer_type.pop("sliding_attention", None) or {})
+        if theta := local.pop("rope_theta", None):
+            theirs["rope_local_base_freq"] = theta
+        if by_layer_type or local not in ({}, {"rope_type": "default"}):
+            raise ValueError(f"RoPE with {by_layer_type or local}")
+        return super().from_hub(theirs)
+
+    def to_hub(self) -> dict[str, Any]:
+        theirs, local = super().to_hub(), {"rope_type": "default", "rope_theta": self.local_rope_theta}
+        both = {"full_attention": theirs["rope_parameters"], "sliding_attention": local}
+        return theirs | {"rope_parameters": both}

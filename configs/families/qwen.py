@@ -1,0 +1,78 @@
+from typing import Any
+
+from ..model import Hub
+from .llama import HUB_FIXED, HUB_KEYS, LlamaConfig, full_layers, layer_types
+from .mixtral import MixtralConfig
+
+_DEFAULTS = {"rms_norm_eps": 1e-6, "sliding_window": 4096, "max_window_layers": 28}
+_QWEN3_KEYS = HUB_KEYS | {"attention_bias": "attention_bias"}
+
+
+class Qwen2Config(LlamaConfig):
+    """Qwen 2 and 2.5: Llama with biases on queries, keys and values."""
+
+    hub = Hub("qwen2", ("Qwen2ForCausalLM",), HUB_KEYS, _DEFAULTS, HUB_FIXED)
+    qkv_bias = True
+
+    family: str = "qwen2"
+
+    @classmethod
+    def from_hub(cls, theirs: dict[str, Any]) -> dict[str, Any]:
+        window, first, types = (
+            theirs.pop(k, None) for k in ("sliding_window", "max_window_layers", "layer_types")
+        )
+        ours = super().from_hub(theirs)
+        if not (theirs.pop("use_sliding_window", False) and window):
+            return ours
+        full = full_layers(types) if types else list(range(min(first, ours["layers"])))
+        return ours | {"sliding_window": window, "full_attention_layers": full}
+
+    def to_hub(self) -> dict[str, Any]:
+        window = {"use_sliding_window": bool(self.sliding_window), "sliding_window": self.sliding_window}
+        return super().to_hub() | window | {"layer_types": layer_types(self)}
+
+
+class Qwen3Config(Qwen2Config):
+    """Llama with a norm on each query and key."""
+
+    hub = Hub("qwen3", ("Qwen3ForCausalLM",), _QWEN3_KEYS, _DEFAULTS | {"head_dim": 128}, HUB_FIXED)
+    qkv_bias = False
+    head_norms = True
+
+    family: str = "qwen3"
+
+
+class Qwen3MoeConfig(MixtralConfig):
+    """Qwen 3's attention with Mixtral's experts."""
+
+    hub = Hub(
+        "qwen3_moe",
+        ("Qwen3MoeForCausalLM",),
+        _QWEN3_KEYS
+        | {
+            "mlp_dim": "moe_intermediate_size",
+            "experts": "num_experts",
+            "experts_per_token": "num_experts_per_tok",
+            "normalise_gates": "norm_topk_prob",
+        },
+        _DEFAULTS | {"norm_topk_prob": False, "num_experts_per_tok": 8, "num_key_value_heads": 4},
+        HUB_FIXED | {"decoder_sparse_step": (1,), "mlp_only_layers": ([],)},
+    )
+    head_norms = True
+
+    family: str = "qwen3_moe"
+
+    @classmethod
+    def from_hub(cls, theirs: dict[str, Any]) -> dict[str, Any]:
+        if "num_local_experts" in theirs:
+            theirs["num_experts"] = theirs.pop("num_local_experts")
+        # Transformers reads the last two only for layers without experts, or not at all.
+        window, *_ = (
+            theirs.pop(k, None) for k in ("sliding_window", "intermediate_size", "max_window_layers")
+        )
+        used = theirs.pop("use_sliding_window", False)
+        return super().from_hub(theirs) | {"sliding_window": window if used else None}
+
+    def to_hub(self) -> dict[str, Any]:
+        window = {"use_sliding_window": bool(self.sliding_window), "sliding_window": self.sliding_window}
+        return super().to_hub() | window

@@ -1,0 +1,68 @@
+from typing import Self
+
+from pydantic import model_validator
+
+from ..model import HUB_SHAPE, Hub
+from ..section import Positive, Size
+from .classifier import ImageConfig
+
+
+class ViTConfig(ImageConfig):
+    """An encoder over an image's patches, with a class token. It sets `data.seq_len` itself."""
+
+    hub = Hub(
+        "vit",
+        ("ViTForImageClassification", "ViTModel"),
+        HUB_SHAPE
+        | {
+            "norm_eps": "layer_norm_eps",
+            "image_size": "image_size",
+            "patch_size": "patch_size",
+            "channels": "num_channels",
+            "qkv_bias": "qkv_bias",
+        },
+        {},
+        {"hidden_act": ("gelu",)},
+    )
+
+    family: str = "vit"
+    norm_eps: Positive = 1e-12
+    """The epsilon of every norm."""
+    image_size: Size | None = 224
+    """Images are resized to a square of this side."""
+    patch_size: Size = 16
+    """The side of a patch."""
+    qkv_bias: bool = True
+    """Whether queries, keys and values have biases."""
+
+    @model_validator(mode="after")
+    def _whole_patches(self) -> Self:
+        if not self.image_size or self.image_size % self.patch_size:
+            raise ValueError(
+                f"model.patch_size={self.patch_size} does not divide model.image_size={self.image_size}. "
+                "Change one of them"
+            )
+        return self
+
+    @property
+    def fixed_length(self) -> int:
+        return 1 + ((self.image_size or 0) // self.patch_size) ** 2
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        return ("classify",)
+
+    @property
+    def vector_weights(self) -> int:
+        absent = (not self.qkv_bias) * self.layers * self.head_dim * (self.heads + 2 * self.kv_heads)
+        return (
+            self.biases_and_layer_norms - absent + (self.fixed_length + 2) * self.d_model + len(self.labels)
+        )
+
+    @property
+    def table_weights(self) -> int:
+        return (self.channels * self.patch_size**2 + len(self.labels)) * self.d_model
+
+    @property
+    def outer_weights_used(self) -> float:
+        return self.channels * self.patch_size**2 * self.d_model

@@ -1,0 +1,18 @@
+"""Records to rows of a fixed width, for the tasks that don't read one stream of text."""
+
+from ...configs import RunConfig
+from ...configs.imports import import_class, is_class_name
+from .base import Examples
+from .conversations import Conversations, Preferences
+from .labelled import Images, LabelledTexts, has_images
+
+__all__ = ["Examples", "examples_class"]
+
+
+def examples_class(config: RunConfig) -> type[Examples] | None:
+    name = config.task.name
+    reads = import_class(name, "task.name").reads if is_class_name(name) else name
+    if not isinstance(reads, str):
+        return reads
+    labelled = Images if has_images(config) else LabelledTexts
+    return {"sft": Conversations, "dpo": Preferences, "classify": labelled}.get(reads)

@@ -1,0 +1,122 @@
+"""Safetensors onto a mesh. Files are mapped, so a host touches only what its own devices hold."""
+
+import re
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax.traverse_util import unflatten_dict
+from jaxtyping import PyTree
+
+from ...configs import InputError
+from ...configs.paths import is_remote
+from ...configs.weight_files import Stored, stored_tensors
+from ..blueprint import MODELS, Blueprint, Params, Path, dotted, flat
+from .names import Names, Tensor
+
+_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
+# Not weights: Transformers derives these from the config too.
+_BUFFERS = re.compile(r".*(\.attn\.(masked_)?bias|\.rotary_emb\.inv_freq|\.?position_ids)")
+_ROWS_COMPARED = 64
+
+
+def their_names(tensor: Tensor, shape: tuple[int, ...]) -> dict[tuple[int, ...], str]:
+    """By the place of each in our stack of layers and experts."""
+    return {index: tensor.name.format(*index) for index in np.ndindex(shape[: tensor.name.count("{}")])}
+
+
+def unpadded(blueprint: Blueprint, path: Path) -> tuple[int, ...]:
+    shape, axes = flat(blueprint.shapes)[path].shape, flat(blueprint.axes)[path]
+    return tuple(
+        blueprint.config.vocab if axis == "vocab" else n for n, axis in zip(shape, axes, strict=True)
+    )
+
+
+class HubWeights:
+    """Every tensor of the files is matched with one of our weights, refused, or named in `left_out`."""
+
+    def __init__(self, name: str, blueprint: Blueprint, wanted: Callable[[Path], bool]) -> None:
+        self._name, self._blueprint, self._stored = name, blueprint, stored_tensors(name)
+        self._names: Names = MODELS[blueprint.config.family].names
+        self.paths = {path for path in flat(blueprint.shapes) if wanted(path) and self._has(path)}
+        used = {spelt for path in self.paths for spelt in self._sources(path).values()}
+        unused = sorted(each for each in self._stored.keys() - used if not _BUFFERS.fullmatch(each))
+        self.left_out = [each for each in unused if not self._repeats_another(each)]
+        if unknown := [each for each in self.left_out if not each.startswith(self._names.heads)]:
+            raise InputError(
+                f"{name}: the tensor {unknown[0]} is not implemented. Choose a model without it."
+            )
+
+    def read(self, like: PyTree[jax.ShapeDtypeStruct]) -> Params:
+        """Those of the weights that the files have."""
+        found = {path: self._read(path, one) for path, one in flat(like).items() if path in self.paths}
+        return unflatten_dict(found)
+
+    def _has(self, path: Path) -> bool:
+        tensor, shape = self._names.find(dotted(path)), unpadded(self._blueprint, path)
+        for index, name in their_names(tensor, shape).items():
+            if not (spelt := self._spelt(name)):
+                if name.startswith(self._names.heads):
+                    return False
+                raise InputError(
+                    f"{self._name} lacks the tensor {name}. Download it again, or check config.json."
+                )
+            stored, expected = (
+                self._stored[spelt],
+                tensor.their_shape(self._blueprint.config, shape[len(index) :]),
+            )
+            if stored.dtype not in _TYPES:
+                raise InputError(
+                    f"{self._name}: {spelt} is {stored.dtype}. Choose a model that is not quantised."
+                )
+            if stored.shape != expected:
+                raise InputError(
+                    f"{self._name}: {spelt} has shape {stored.shape}, but the config makes it {expected}. "
+                    "Check config.json."
+                )
+        return True
+
+    def _sources(self, path: Path) -> dict[tuple[int, ...], str]:
+        names = their_names(self._names.find(dotted(path)), unpadded(self._blueprint, path))
+        return {index: self._spelt(name) for index, name in names.items()}
+
+    def _spelt(self, name: str) -> str:
+        return next((each for each in self._names.spellings(name) if each in self._stored), "")
+
+    def _repeats_another(self, name: str) -> bool:
+        if not (original := self._spelt(self._names.copies.get(name, ""))):
+            return False
+        first, second = (_mapped(self._stored[each])[:_ROWS_COMPARED] for each in (name, original))
+        if not np.array_equal(first, second):
+            raise InputError(
+                f"{self._name}: {name} differs from {original}, though config.json ties them. "
+                "Set tie_word_embeddings to false there."
+            )
+        return True
+
+    def _read(self, path: Path, like: jax.ShapeDtypeStruct) -> jax.Array:
+        tensor, sources = self._names.find(dotted(path)), self._sources(path)
+        stacked = tensor.name.count("{}")
+        inner = unpadded(self._blueprint, path)[stacked:]
+
+        def shard(index: tuple[slice, ...] | None) -> np.ndarray:
+            ranges = [range(n)[part] for n, part in zip(like.shape, index or (), strict=True)]
+            block = np.zeros([len(each) for each in ranges], np.float32)  # Padding rows stay zero.
+            for local in np.ndindex(block.shape[:stacked]):
+                name = sources[tuple(each[n] for each, n in zip(ranges, local, strict=False))]
+                part = tensor.as_ours(_mapped(self._stored[name]), inner)[(index or ())[stacked:]]
+                block[local][: len(part)] = part
+            return block
+
+        return jax.make_array_from_callback(like.shape, like.sharding, shard)
+
+
+def _mapped(stored: Stored) -> np.ndarray:
+    if not is_remote(stored.file):
+        return np.memmap(stored.file, _TYPES[stored.dtype], "r", stored.start, stored.shape)
+    with stored.file.open("rb") as file:
+        file.seek(stored.start)
+        return np.frombuffer(file.read(stored.stop - stored.start), _TYPES[stored.dtype]).reshape(
+            stored.shape
+        )
