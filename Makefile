@@ -12,7 +12,7 @@ train: .venv/installed
 	$(BIN)/meshrun sample runs/quickstart --prompt "    def " --max-tokens 300 --temperature 0.7
 
 test: lint
-	$(OFFLINE) $(BIN)/pytest -q -n 2
+	$(OFFLINE) $(BIN)/pytest -q -rfEs -n 2
 
 test-all: lint
 	$(OFFLINE) $(BIN)/pytest -q -n 2 -m "not cluster and not hub"
@@ -42,8 +42,10 @@ $(BIN)/uv:
 	$(INSTALL) --editable .
 	touch $@
 
+# libtpu exists for Linux only, and not every index serves it.
 .venv/installed-dev: .venv/installed
-	$(INSTALL) --editable ".[tpu,quantise]" --group dev
+	$(INSTALL) --editable ".[quantise]" --group dev
+	$(INSTALL) --editable ".[tpu]" || echo "libtpu could not be installed: the TPU compiler's tests will be skipped."
 	touch $@
 
 # PyTorch lives apart, as meshrun must work without it. Some indexes have its CPU build only for Python 3.11.

@@ -1,11 +1,12 @@
 """The step's arithmetic, on a task whose losses and gradients can be read off its batch."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from meshrun.trainer.tasks import TASKS, Loss, Task
+from meshrun.configs import InputError
+from meshrun.trainer.memory import explaining_shortage
+from meshrun.trainer.tasks import _TASKS, Loss, Task
 from tests.support import assert_trees_equal, packed_batch, program
 
 SGD = "optimizer={name: sgd, lr: 1, warmup_steps: 0, schedule: constant, weight_decay: 0, betas: [0, 0]}"
@@ -14,10 +15,8 @@ SGD = "optimizer={name: sgd, lr: 1, warmup_steps: 0, schedule: constant, weight_
 class Dictated(Task):
     """Each row states its loss, its weight, and its gradient for the first row of the embedding."""
 
-    def batch_shapes(self):
-        rows = self.config.data.batch_size
-        shapes = {"loss": (rows,), "weight": (rows,), "gradient": (rows, 32)}
-        return {name: jax.ShapeDtypeStruct(shape, jnp.float32) for name, shape in shapes.items()}
+    def example(self, row, draw):
+        return {"loss": np.float32(0), "weight": np.float32(0), "gradient": np.zeros(32, np.float32)}
 
     def loss(self, model, batch, keys):
         row = model.embedding.weight[0]
@@ -27,7 +26,7 @@ class Dictated(Task):
 
 @pytest.fixture
 def dictated(monkeypatch):
-    monkeypatch.setitem(TASKS, "pretrain", Dictated)
+    monkeypatch.setitem(_TASKS, "pretrain", Dictated)
 
     def run(loss, weight, gradient, *overrides, devices=1, steps=1):
         ours = program(SGD, "data.batch_size=2", *overrides, devices=devices)
@@ -95,3 +94,11 @@ def test_more_remat_takes_less_memory():
         return program(*keys).compile().memory_analysis().temp_size_in_bytes
 
     assert scratch("none") > 1.5 * scratch("dots") > 2 * scratch("full")
+
+
+def test_running_out_of_memory_is_explained():
+    with (
+        pytest.raises(InputError, match=r"Out of memory.*GiB of weights.*step.remat=full"),
+        explaining_shortage(program()),
+    ):
+        jax.numpy.zeros(2**46).block_until_ready()

@@ -8,15 +8,14 @@ import re
 import jax
 import pytest
 
-from meshrun.configs import InputError, load_config
+from meshrun.configs import load_config
 from meshrun.models.kernels.cross_entropy import CHUNK_LOGITS
 from meshrun.planner.slices import parse_tpus
 from meshrun.sharding.collectives import find_collectives
 from meshrun.trainer.ahead import compile_report, program_on
-from meshrun.trainer.memory import explaining_shortage
-from tests.support import meshrun, program
+from tests.support import meshrun
 
-pytest.importorskip("libtpu", reason="the TPU compiler exists for Linux only")
+pytest.importorskip("libtpu", reason="libtpu, which holds the TPU compiler, is not installed")
 
 LAYERS, WIDTH, MLP, VOCAB, ROWS, LENGTH = 6, 256, 768, 8192, 16, 128
 SHAPE = [
@@ -144,33 +143,3 @@ def test_compile_says_what_does_not_fit_and_what_to_change():
     assert not report["fits"]
     assert report["peak_gib"] > report["capacity_gib"] == pytest.approx(15.75, abs=0.01)
     assert "Activations take the most: try step.remat=full or step.microbatches=2" in report["notes"][-1]
-
-
-def test_running_out_of_memory_is_explained():
-    with (
-        pytest.raises(InputError, match=r"Out of memory.*GiB of weights.*step.remat=full"),
-        explaining_shortage(program()),
-    ):
-        jax.numpy.zeros(2**46).block_until_ready()
-
-
-@pytest.mark.parametrize(
-    ("text", "shape", "slices"),
-    [("v5p:512", (8, 8, 8), 1), ("v6e:512", (16, 16), 2), ("v4:6144", (12, 16, 16), 2)],
-)
-def test_chips_make_as_few_slices_as_they_can(text, shape, slices):
-    assert (parse_tpus(text).shape, parse_tpus(text).slices) == (shape, slices)
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("v5e:100", "v5e:64 and v5e:128"),
-        ("v6:8", "Did you mean v6e"),
-        ("h100:8", "needs a TPU"),
-        ("v4", "how many"),
-    ],
-)
-def test_hardware_that_does_not_exist_is_refused(text, message):
-    with pytest.raises(InputError, match=message):
-        parse_tpus(text)

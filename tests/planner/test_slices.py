@@ -1,0 +1,26 @@
+import pytest
+
+from meshrun.configs import InputError
+from meshrun.planner.slices import parse_tpus
+
+
+@pytest.mark.parametrize(
+    ("text", "shape", "slices"),
+    [("v5p:512", (8, 8, 8), 1), ("v6e:512", (16, 16), 2), ("v4:6144", (12, 16, 16), 2)],
+)
+def test_chips_make_as_few_slices_as_they_can(text, shape, slices):
+    assert (parse_tpus(text).shape, parse_tpus(text).slices) == (shape, slices)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("v5e:100", "v5e:64 and v5e:128"),
+        ("v6:8", "Did you mean v6e"),
+        ("h100:8", "needs a TPU"),
+        ("v4", "how many"),
+    ],
+)
+def test_hardware_that_does_not_exist_is_refused(text, message):
+    with pytest.raises(InputError, match=message):
+        parse_tpus(text)
