@@ -61,6 +61,8 @@ class _Mask(splash.Mask):
         window, causal = self.rule.window, self.rule.causal
         if (causal and farthest < 0) or (window and nearest >= window):
             return np.zeros((1, 1), bool)
+        if not (causal or window or keys[0]):  # Splash cannot shard a mask that has no partial block.
+            return np.eye(2, dtype=bool)
         if (nearest >= 0 or not causal) and not (window and farthest >= window):
             return np.ones((1, 1), bool)
         return self.mask_function(queries[:, None], keys)
