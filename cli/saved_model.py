@@ -4,7 +4,7 @@ import argparse
 from collections.abc import Sequence
 
 from ..configs import InputError, RunConfig
-from ..configs.init_from import run_behind
+from ..configs.init_from import KEY, run_behind
 from ..configs.loading import config_from
 from ..configs.weight_files import stored_tensors
 from ..corpus import Tokenizer, load_saved_tokenizer, load_tokenizer
@@ -30,7 +30,10 @@ def model_of(args: argparse.Namespace) -> tuple[Saved | None, RunConfig, Tokeniz
 def open_model(name: str, overrides: Sequence[str] = ()) -> tuple[Saved | None, RunConfig, Tokenizer]:
     """A Hugging Face model has no checkpoint: it is the config's `model.init_from`."""
     if not run_behind(name):
-        config = config_from({"model": {"init_from": name}}, overrides)
+        try:
+            config = config_from({"model": {"init_from": name}}, overrides)
+        except InputError as error:  # The user wrote no such key.
+            raise InputError(str(error).removeprefix(f"{KEY}: ")) from None
         if config.model.lora:
             raise InputError("Adapters come from training. Drop model.lora.")
         stored_tensors(name)

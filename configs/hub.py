@@ -36,9 +36,7 @@ def fetch(name: str, needed: Iterable[str], optional: Iterable[str] = (), *, key
     except errors.RemoteEntryNotFoundError:
         problem = f"has no {file}. Save it again with a recent Transformers, and name that folder"
     except Exception as error:  # Those of the HTTP client share no narrower base with the library's own.
-        problem = (
-            f"is not a path, and downloading {file} failed ({type(error).__name__}). Check name and network"
-        )
+        problem = f"is not a path, and the Hub gave no {file} ({type(error).__name__}). Check the name and the network"
     raise InputError(f"{key}: {name} {problem}.")
 
 

@@ -24,8 +24,8 @@ class StepConfig(Section):
     offload_optimizer: bool = False
     """Keeps the optimiser's state in host memory, and fetches it one weight at a time."""
     scan: bool | None = None
-    """Whether the layers are one compiled loop, not unrolled. Defaults to true, but for shallow models on
-    the CPU."""
+    """Whether the layers are one compiled loop, not unrolled. Defaults to true, but on the CPU for up
+    to 12 layers, or 48 wide ones."""
     attention: Literal["auto", "splash", "cudnn", "xla", "reference"] = "auto"
     """The attention kernel. `auto` is `splash` on TPUs, `cudnn` on NVIDIA GPUs from Ampere on, and `xla`
     elsewhere or where the shape doesn't suit them."""

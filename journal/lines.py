@@ -133,7 +133,7 @@ def _segments(path: Path) -> list[Path]:
 
 def _lines(path: Path) -> Iterator[bytes]:
     position = 0
-    with contextlib.suppress(FileNotFoundError), fresh(path).open("rb") as file:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), fresh(path).open("rb") as file:
         # fsspec's own `readline` copies a block of megabytes for each line.
         for line in io.BufferedReader(file, buffer_size=2**20):  # pyright: ignore[reportArgumentType]
             position += len(line)

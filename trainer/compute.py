@@ -16,7 +16,8 @@ _FLOATS = {"f32": jnp.float32, "bf16": jnp.bfloat16, "fp16": jnp.float16}
 # The compute capability from which NVIDIA's matrix units have each type.
 _NVIDIA_SINCE = {"fp16": 7.0, "int8": 7.5, "bf16": 8.0, "fp8": 8.9, "fp4": 10.0}
 # XLA's CPU back end runs straight-line code faster than a loop, but compiles it layer by layer.
-_DEEPEST_UNROLLED = 12
+# A loop copies each layer's weights, so the wider the layers, the more of them are worth compiling.
+_DEEPEST_UNROLLED, _DEEPEST_UNROLLED_IF_WIDE, _WIDE = 12, 48, 512
 
 
 def choose_compute(config: RunConfig, layout: Layout) -> tuple[Compute, list[str]]:
@@ -33,7 +34,8 @@ def choose_compute(config: RunConfig, layout: Layout) -> tuple[Compute, list[str
     dtype = _FLOATS[sixteen_bits if quantise else precision]
     attention, slow_path = _choose_attention(config, layout, dtype)
     pipeline = plan_pipeline(layout.sizes, config.model.layers, config.data.batch_size, step)
-    deep = config.model.layers > _DEEPEST_UNROLLED
+    wide = config.model.d_model >= _WIDE
+    deep = config.model.layers > (_DEEPEST_UNROLLED_IF_WIDE if wide else _DEEPEST_UNROLLED)
     scan = bool(pipeline) or (step.scan if step.scan is not None else deep or device.platform != "cpu")
     compute = Compute(dtype, quantise, attention, step.remat, scan, pipeline, device.platform)
 
