@@ -51,7 +51,8 @@ def test_every_package_is_listed():
 
 
 @pytest.mark.parametrize("notebook", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.name)
-def test_a_notebook_runs(notebook, tmp_path):
+def test_a_notebook_runs(notebook, tmp_path, monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")  # It trains for long enough to want optimised code.
     client = nbclient.NotebookClient(nbformat.read(notebook, 4), resources={"metadata": {"path": tmp_path}})
     client.execute()
     assert any(cell.get("outputs") for cell in client.nb.cells)

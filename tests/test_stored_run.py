@@ -23,3 +23,11 @@ def test_the_launch_record_and_the_ledger_of_format_1_open():
     status = run_status(RunFolder(ROOT / "tests/stored/run-v1/run"))
     assert (status["launcher"], status["step"], status["restarts"]) == ("local", 2, 0)
     assert 0 < status["goodput"] < 1
+
+
+def test_a_lora_run_of_format_1_resumes_from_its_frozen_weights(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "tests/stored/lora-v1", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    overrides = ["run.steps=4", "data.train=pairs.jsonl", "mesh={fsdp: 2, context: 4}"]
+    _, metrics = train(load_config("run/config.yaml", overrides))
+    np.testing.assert_allclose([row["loss"] for row in metrics], np.loadtxt("losses.txt"), rtol=1e-5)

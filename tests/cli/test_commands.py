@@ -75,7 +75,7 @@ def test_data_show_prints_the_rows_of_a_step(tmp_path, call):
         ("train data.train=synthetic run.dir=short.txt/run", "run.dir"),
         ("train shakespeare-char", "data.train"),
         ("launch local --processes 3 --cpu-devices 1", "data.batch_size=16"),
-        ("eval nowhere", "holds no run"),
+        ("eval ./nowhere", "holds no run"),
         ("sample nowhere --top-p 2", "--top-p"),
         ("data prepare --shard 2/2", "0/4"),
     ],

@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 
+import pytest
+
 from meshrun.journal import RunFolder
 from meshrun.journal.faults import first_fault, record_fault
 from meshrun.launch.k8s import Kubernetes
@@ -39,6 +41,7 @@ def test_a_job_is_watched_and_stopped_from_another_terminal(tmp_path):
     assert not [path for path in run.rglob("*") if path.is_file() and b"not_to_be_seen" in path.read_bytes()]
 
 
+@pytest.mark.slow
 def test_the_first_error_is_shown_and_not_its_echoes(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(
         """

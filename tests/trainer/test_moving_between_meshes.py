@@ -19,7 +19,8 @@ EVERY_MIX = [["mesh={" + ", ".join(f"{axis}: 2" for axis in mix) + "}"] for mix 
 @pytest.mark.parametrize(
     ("family", "optimizer", "tour"),
     [
-        ("gpt2", "adamw", QUICK),
+        ("gpt2", "adamw", QUICK[:1]),
+        pytest.param("gpt2", "adamw", QUICK, marks=pytest.mark.slow),
         pytest.param("mixtral", "adamw", EVERY_MIX, marks=pytest.mark.slow),
         *(
             pytest.param(family, name, QUICK, marks=pytest.mark.slow)

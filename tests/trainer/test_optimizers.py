@@ -64,7 +64,7 @@ def test_weight_decay_spares_stacked_norm_scales():
     np.testing.assert_array_equal(after["scale"], 1.0)
 
 
-@pytest.mark.parametrize("name", ["adafactor", "muon"])
+@pytest.mark.parametrize("name", ["adafactor", pytest.param("muon", marks=pytest.mark.slow)])
 def test_state_is_sharded_and_steps_as_on_one_device(name):
     keys = (f"optimizer={{name: {name}, warmup_steps: 0}}", "model.d_model=128", "model.mlp_dim=128")
     one, many = program(*keys), program(*keys, "mesh={fsdp: 2, tensor: 2}", devices=4)

@@ -86,7 +86,7 @@ def test_compiler_options_leave_the_users_own_alone(monkeypatch):
     ("precision", "family", "mesh", "error"),
     [
         ("fp16", "gpt2", "{}", 0.01),
-        ("int8", "mixtral", "{stage: 2}", 0.2),
+        pytest.param("int8", "mixtral", "{stage: 2}", 0.2, marks=pytest.mark.slow),
         ("fp8", "llama", "{tensor: 2}", 0.3),
         ("fp4", "llama", "{}", 0.7),
     ],

@@ -35,6 +35,7 @@ def alone(tmp_path_factory):
     return keys, train(tiny(*keys, f"run.dir={root}/run", "run.steps=30")).metrics
 
 
+@pytest.mark.slow
 def test_a_run_moves_between_two_processes_and_one(alone, tmp_path):
     keys, expected = alone
     words = ["quickstart", *TINY, *keys, f'run.dir={tmp_path}/it\'s "a b" $HOME']
@@ -81,7 +82,7 @@ def worker(launcher, index):
     return next(child for child in children if child.environ().get("MESHRUN_PROCESS") == str(index))
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.parametrize("number", [pytest.param(signal.SIGTERM, marks=pytest.mark.slow), signal.SIGINT])
 def test_a_signal_saves_and_exits_75(endless, tmp_path, number):
     process = endless("train")
     process.send_signal(number)

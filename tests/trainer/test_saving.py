@@ -70,7 +70,9 @@ def test_storage_that_stays_full_fails_the_run_and_spares_older_checkpoints(befo
     assert rows(tmp_path / "events.jsonl")[-1]["event"] == "fault"
 
 
-@pytest.mark.parametrize(("damage", "resumed_from"), [(False, 6), (True, 4)])
+@pytest.mark.parametrize(
+    ("damage", "resumed_from"), [(False, 6), pytest.param(True, 4, marks=pytest.mark.slow)]
+)
 def test_the_local_tier_is_used_if_it_is_sound(before_finishing, tmp_path, damage, resumed_from):
     keys = "run.steps=7", f"checkpoint={{every: 4, local_every: 2, local_dir: {tmp_path}/fast}}"
     broken = threading.Event()

@@ -62,6 +62,7 @@ def test_a_slow_host_is_named_and_a_stuck_one_is_restarted(sabotage, undisturbed
     assert min(status["seconds"][part] for part in ("steps", "startup", "save", "downtime")) > 0
 
 
+@pytest.mark.slow
 def test_a_host_that_keeps_failing_is_left_out(sabotage, undisturbed, tmp_path):
     sabotage("os.kill(os.getpid(), 9)")
     assert "Going on with 1 of 2 processes" in launch(tmp_path, "--min-processes", 1)

@@ -109,7 +109,8 @@ def miscompute(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("mesh", "call", "symptom"), [("{data: 8}", 3, "replicas"), ("{fsdp: 8}", 5, "a replay")]
+    ("mesh", "call", "symptom"),
+    [pytest.param("{data: 8}", 3, "replicas", marks=pytest.mark.slow), ("{fsdp: 8}", 5, "a replay")],
 )
 def test_a_wrong_chip_is_named_and_its_work_done_again(miscompute, tmp_path, mesh, call, symptom):
     keys = f"mesh={mesh}", "checkpoint.every=2", "recovery.check_every=5"
