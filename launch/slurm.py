@@ -173,7 +173,8 @@ class Slurm(Launcher[SlurmSettings]):
         values = {
             "job-name": job.name,
             "nodes": f"{min(job.restart.smaller)}-{s.nodes}" if job.restart.smaller else s.nodes,
-            "ntasks-per-node": 1,
+            # It is the default too. Stated beside a range of nodes, it makes Slurm give the fewest.
+            "ntasks-per-node": None if job.restart.smaller else 1,
             # Requested for the node and not for the task, so that the one task sees them all.
             "gres": ":".join(filter(None, ["gpu", s.gpu_type, str(s.gpus)])) if s.gpus else None,
             "cpus-per-task": s.cpus,

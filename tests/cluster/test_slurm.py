@@ -52,7 +52,7 @@ def _cluster(tmp_path_factory):
     ):
         assert cluster.stdout.readline() == b"ready\n"
         enter = f"nsenter --target={cluster.pid} --net --mount --uts --wd=."
-        for name in ("sbatch", "squeue", "scancel", "scontrol"):
+        for name in ("sbatch", "squeue", "scancel", "scontrol", "sinfo"):
             # Jobs inherit sbatch's PATH, and are inside already.
             (clients / name).write_text(f'#!/bin/sh\nPATH="{os.environ["PATH"]}" exec {enter} {name} "$@"\n')
             (clients / name).chmod(0o755)
@@ -159,6 +159,8 @@ def test_a_job_shrinks_when_a_node_fails_and_grows_when_it_is_back(slurm, monkey
     elastic = dataclasses.replace(
         job(f"echo $MESHRUN_PROCESSES; {SAVES}"), restart=RestartPolicy(smaller=(1,))
     )
+    # While an earlier test's job is still ending, Slurm would start this one on a single node.
+    wait_for(lambda: subprocess.check_output(["sinfo", "--noheader", "--format=%t"], text=True) == "idle\n")
     handle = slurm.submit(elastic)
     wait_for(lambda: sizes() == ["2"])
     node = ["scontrol", "update", "NodeName=node2"]

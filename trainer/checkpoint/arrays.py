@@ -41,6 +41,7 @@ def by_name(tree: PyTree) -> dict[str, Any]:
 def start_writing(path: Path, tree: PyTree) -> Callable[[], None]:
     """Returns once this host's shards are in its memory, with a function that waits until they are stored."""
     make_folder(path)
+    _mute_echoes()
     saving = ocp.PyTreeCheckpointHandler().async_save(path, args=ocp.args.PyTreeSave(_nested(tree)))
     with ThreadPoolExecutor(1) as thread:  # In a notebook this thread already runs an event loop.
         writes = jax.tree.leaves(thread.submit(asyncio.run, saving).result())
@@ -82,7 +83,7 @@ def _read[T](path: Path, like: T) -> T:
         found = flatten_dict(ocp.PyTreeCheckpointHandler().restore(path, args=arguments))
         arrays = jax.tree.map_with_path(lambda key, one: _checked(found[path_names(key)], one), like)
     except Exception as error:  # Orbax and TensorStore raise everything down to a bare Exception.
-        _mute_abandoned_reads()
+        _mute_echoes()
         cause = error.__cause__ or error
         problem = f"{type(cause).__name__}: {' '.join(str(cause).split())[:300]}"
     if problem := next(filter(None, hosts.gather(problem)), None):
@@ -93,11 +94,12 @@ def _read[T](path: Path, like: T) -> T:
 
 
 @functools.cache
-def _mute_abandoned_reads() -> None:
-    """After one failure Orbax drops its other reads, and each would print a page when it is collected."""
+def _mute_echoes() -> None:
+    """Orbax logs a failure that it also raises, and each read or write that it then drops would print a page."""
     abandoned, usual = re.compile("TensorStore|Event loop is closed|GeneratorExit"), sys.unraisablehook
     sys.unraisablehook = lambda lost: abandoned.search(repr(lost.exc_value)) or usual(lost)
     logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in record.getMessage())
+    logging.getLogger("absl").addFilter(lambda record: "_SignalingThread.run()" not in record.getMessage())
 
 
 def _nested(tree: PyTree) -> dict[str, Any]:
