@@ -189,7 +189,7 @@ def test_a_hub_name_fetches_tokenizer_files_only(data, monkeypatch):
         (errors.GatedRepoError, "is gated.*HF_TOKEN"),
         (errors.RepositoryNotFoundError, "Check the name"),
         (errors.RemoteEntryNotFoundError, r"has no tokenizer\.json"),
-        (errors.LocalEntryNotFoundError, "downloading tokenizer.json failed"),
+        (errors.LocalEntryNotFoundError, r"the Hub gave no tokenizer\.json"),
     ],
 )
 def test_hub_failures_are_explained(kind, message, data, monkeypatch):

@@ -30,8 +30,10 @@ def largest(checkpoint):
 
 
 def flip(path):
+    """Several bits, as parts of a data file are index nodes that later ones have replaced."""
     content = bytearray(path.read_bytes())
-    content[len(content) // 2] ^= 1
+    for place in range(len(content) // 2 % 4096, len(content), 4096):
+        content[place] ^= 1
     path.write_bytes(content)
 
 
