@@ -98,7 +98,7 @@ def _mute_echoes() -> None:
     """Orbax logs a failure that it also raises, and each read or write that it then drops would print a page."""
     abandoned, usual = re.compile("TensorStore|Event loop is closed|GeneratorExit"), sys.unraisablehook
     sys.unraisablehook = lambda lost: abandoned.search(repr(lost.exc_value)) or usual(lost)
-    logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in record.getMessage())
+    logging.getLogger("asyncio").addFilter(lambda record: "orbax" not in logging.Formatter().format(record))
     logging.getLogger("absl").addFilter(lambda record: "_SignalingThread.run()" not in record.getMessage())
 
 
