@@ -30,8 +30,9 @@ def project_groups(
     quantise: str | None,
 ) -> Float[Array, "rows outputs"]:
     """The first `sizes[0]` rows times the first matrix, and so on."""
+    product = jax.lax.ragged_dot
     if quantise:
         from .quantised import quantised_groups
 
-        return unbatched(functools.partial(quantised_groups, precision=quantise))(x, weights, sizes)
-    return unbatched(jax.lax.ragged_dot)(x, weights, sizes)
+        product = functools.partial(quantised_groups, precision=quantise)
+    return unbatched(product, bilinear=True)(x, weights, sizes)

@@ -8,17 +8,22 @@ from jax.custom_batching import sequential_vmap
 from jaxtyping import Array
 
 
-def unbatched(kernel: Callable[..., Array]) -> Callable[..., Array]:
-    """`sequential_vmap`, which by itself has no gradient. The kernel's last argument gets none."""
+def unbatched(kernel: Callable[..., Array], *, bilinear: bool = False) -> Callable[..., Array]:
+    """`sequential_vmap`, which by itself has no gradient. The kernel's last argument gets none.
+
+    A `bilinear` one keeps its arguments for the backward pass. Were they passed through the loop, a remat
+    policy would take gathered weights for results, and save them.
+    """
+
+    def linearised(*args: Any) -> tuple[Array, Any]:
+        return jax.vjp(lambda *floats: kernel(*floats, args[-1]), *args[:-1])
 
     def forward(*args: Any) -> tuple[Array, Any]:
-        return sequential_vmap(lambda *args: jax.vjp(lambda *floats: kernel(*floats, args[-1]), *args[:-1]))(
-            *args
-        )
+        return (sequential_vmap(kernel)(*args), args) if bilinear else sequential_vmap(linearised)(*args)
 
-    def backward(pullback: Any, cotangent: Array) -> tuple[Any, ...]:
-        return *sequential_vmap(lambda pullback, cotangent: pullback(cotangent))(pullback, cotangent), None
+    def pull_back(kept: Any, cotangent: Array) -> tuple[Array, ...]:
+        return (linearised(*kept)[1] if bilinear else kept)(cotangent)
 
     wrapped = jax.custom_vjp(lambda *args: sequential_vmap(kernel)(*args))
-    wrapped.defvjp(forward, backward)
+    wrapped.defvjp(forward, lambda kept, cotangent: (*sequential_vmap(pull_back)(kept, cotangent), None))
     return wrapped

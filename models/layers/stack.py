@@ -15,11 +15,18 @@ from ...sharding.pipeline import run_pipeline
 from ..context import Auxiliary, Compute, Context
 from .block import Layer, Stream
 
+# Casts and gathers are always done again, or each device would end up holding every layer's whole weights.
+# A broadcast is larger than what it is made from.
+_NEVER_SAVED = (
+    "convert_element_type",
+    "sharding_constraint",
+    "gather",
+    "slice",
+    "squeeze",
+    "broadcast_in_dim",
+)
 _SAVED = {
-    # Casts and gathers are still done again, or each device would end up holding every layer's whole weights.
-    "none": lambda op, *_, **__: (
-        op.name not in ("convert_element_type", "sharding_constraint", "gather", "slice", "squeeze")
-    ),
+    "none": lambda op, *_, **__: op.name not in _NEVER_SAVED,
     "dots": jax.checkpoint_policies.save_only_these_names("product"),
     "full": jax.checkpoint_policies.nothing_saveable,
     "offload": jax.checkpoint_policies.save_and_offload_only_these_names(

@@ -96,6 +96,15 @@ def test_more_remat_takes_less_memory():
     assert scratch("none") > 1.5 * scratch("dots") > 2 * scratch("full")
 
 
+def test_no_device_keeps_every_layers_gathered_experts():
+    model = (
+        "model={family: mixtral, layers: 32, d_model: 64, heads: 2, mlp_dim: 256, experts: 8, vocab_size: 64}"
+    )
+    sharded = program(model, "data.seq_len=2", "step.scan=true", devices=8)
+    all_experts = 32 * 8 * 3 * 64 * 256 * 4
+    assert sharded.compile().memory_analysis().temp_size_in_bytes < all_experts / 2
+
+
 def test_running_out_of_memory_is_explained():
     with (
         pytest.raises(InputError, match=r"Out of memory.*GiB of weights.*step.remat=full"),
