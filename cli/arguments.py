@@ -55,6 +55,14 @@ def config_of(args: argparse.Namespace) -> RunConfig:
     return load_config(*split_words(args.words))
 
 
+def sized_config_of(args: argparse.Namespace) -> RunConfig:
+    """For the commands that open no data and no tokenizer."""
+    config = config_of(args)
+    if config.model.vocab_size is None and config.data.tokenizer != "bytes":
+        raise InputError("This command opens no tokenizer. State its size, as in model.vocab_size=32000.")
+    return config.with_keys("model", vocab_size=config.model.vocab_size or 256)
+
+
 def add_cpu_devices(parser: Parser) -> None:
     parser.add_argument("--cpu-devices", type=at_least(1), metavar="N", help="simulate N devices on the CPU")
 

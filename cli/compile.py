@@ -4,10 +4,9 @@ import os
 from collections import defaultdict
 from typing import Any
 
-from ..configs import InputError
-from ..corpus.tokenizer import ByteTokenizer
+from ..configs.mesh import MeshConfig
 from ..planner.slices import parse_tpus
-from .arguments import Commands, add_command, add_config, at_least, config_of
+from .arguments import Commands, add_command, add_config, at_least, sized_config_of
 
 
 def add_to(commands: Commands) -> None:
@@ -22,12 +21,8 @@ def add_to(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Compile the training step for TPUs, without any, and print its memory and collectives."""
-    config, cluster = config_of(args), parse_tpus(args.on, args.slices)
-    mesh = config.mesh_on(cluster.chips * cluster.chip.devices)
-    if config.model.vocab_size is None:
-        if config.data.tokenizer != "bytes":
-            raise InputError("`compile` opens no tokenizer. State its size, as in model.vocab_size=32000.")
-        config = config.with_keys("model", vocab_size=ByteTokenizer().vocab_size)
+    config, cluster = sized_config_of(args), parse_tpus(args.on, args.slices)
+    config.mesh_on(cluster.chips * cluster.chip.devices)
     os.environ["JAX_PLATFORMS"] = "cpu"  # Whatever accelerator is here may be busy training.
     from ..trainer.ahead import compile_report
 
@@ -35,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     if args.json:
         print(json.dumps(report))
         return
-    print(f"{cluster}, mesh={mesh}, compiled in {report['compile_seconds']:.0f} s")
+    print(f"{cluster}, mesh={MeshConfig(**report['mesh'])}, compiled in {report['compile_seconds']:.0f} s")
     _print_report(report)
 
 

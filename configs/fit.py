@@ -1,5 +1,6 @@
 """Whether a mesh can divide a model and its batch, and if not, which one nearby can."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -21,13 +22,13 @@ class Workload:
 
     def check(self, mesh: MeshConfig) -> None:
         if obstacle := self.obstacle(mesh):
-            nearest = self._nearest(mesh)
+            nearest = self.nearest(mesh)
             raise InputError(
                 obstacle + (f" The nearest mesh that works is mesh={nearest}." if nearest else "")
             )
 
     def obstacle(self, mesh: MeshConfig) -> str | None:
-        if obstacle := next(filter(None, (self._axis_obstacle(*axis) for axis in mesh)), None):
+        if obstacle := next(filter(None, (self.axis_obstacle(*axis) for axis in mesh)), None):
             return obstacle
         batch, step = self.data.batch_size, self.step
         parts = mesh.batch_shards * step.microbatches
@@ -48,8 +49,8 @@ class Workload:
         """Every mesh of so many devices that works."""
 
         def sizes(axes: list[str], devices: int) -> Iterator[dict[str, int]]:
-            for size in _divisors(devices) if axes[1:] else [devices]:
-                if not self._axis_obstacle(axes[0], size):
+            for size in divisors(devices) if axes[1:] else [devices]:
+                if not self.axis_obstacle(axes[0], size):
                     for rest in sizes(axes[1:], devices // size) if axes[1:] else [{}]:
                         yield {axes[0]: size} | rest
 
@@ -58,7 +59,7 @@ class Workload:
         meshes = (MeshConfig.model_construct(None, **each) for each in sizes(order, devices))
         return (mesh for mesh in meshes if not self.obstacle(mesh))
 
-    def _axis_obstacle(self, axis: str, size: int) -> str | None:
+    def axis_obstacle(self, axis: str, size: int) -> str | None:
         model, length = self.model, self.data.seq_len
         if size > 1 and axis == "tensor" and model.heads % size:
             return f"mesh.tensor={size} does not divide model.heads={model.heads}."
@@ -70,7 +71,7 @@ class Workload:
             return f"mesh.stage={size} is more than model.layers={model.layers}."
         return None
 
-    def _nearest(self, mesh: MeshConfig) -> MeshConfig | None:
+    def nearest(self, mesh: MeshConfig) -> MeshConfig | None:
         def distance(other: MeshConfig) -> float:
             return sum(abs(math.log(abs(size / getattr(mesh, axis)))) for axis, size in other)
 
@@ -82,13 +83,14 @@ class Workload:
                 default=None,
             )
         # The number of devices is not known yet, and the axis at -1 will make up for smaller ones.
-        smaller = ([size] if size == REST else _divisors(size) for _, size in mesh)
+        smaller = ([size] if size == REST else divisors(size) for _, size in mesh)
         meshes = (
             mesh.model_copy(update=dict(zip(dict(mesh), s, strict=True))) for s in itertools.product(*smaller)
         )
         return min((other for other in meshes if not self.obstacle(other)), key=distance, default=None)
 
 
-def _divisors(number: int) -> list[int]:
+@functools.cache
+def divisors(number: int) -> list[int]:
     small = [factor for factor in range(1, math.isqrt(number) + 1) if number % factor == 0]
     return sorted({*small, *(number // factor for factor in small)})

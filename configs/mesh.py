@@ -1,9 +1,10 @@
 """The mesh's section, and its arithmetic."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import field_validator, model_serializer, model_validator
 
 from .errors import InputError
 from .section import Section
@@ -14,7 +15,8 @@ _LARGEST_AXIS = 2**20
 
 class MeshConfig(Section):
     """Devices along each axis, slowest link first. One axis may be -1, which takes the devices that are left.
-    A `mesh` in a file replaces the one that it extends."""
+    A `mesh` in a file replaces the one that it extends. `mesh: auto` leaves it to the
+    [planner](planning.md#mesh-auto)."""
 
     data: int = 1
     """Copies of the model, each with its share of the batch."""
@@ -75,3 +77,20 @@ class MeshConfig(Section):
         """As an override to paste."""
         shown = [f"{axis}: {size}" for axis, size in self if size != 1]
         return "{" + ", ".join(shown or ["fsdp: 1"]) + "}"
+
+
+class AutoMesh(MeshConfig):
+    """`mesh: auto`, until the devices are known."""
+
+    @model_serializer
+    def __str__(self) -> str:
+        return "auto"
+
+
+def across_islands(shape: Sequence[int], islands: int) -> list[int]:
+    """How much of each axis lies between islands. The first axes talk least, so they take all that they can."""
+    between = []
+    for size in shape:
+        between.append(math.gcd(size, islands))
+        islands //= between[-1]
+    return between

@@ -9,7 +9,7 @@ from pydantic import Field, SerializeAsAny, field_validator, model_validator
 from .data import DataConfig
 from .families import LlamaConfig, family_of
 from .fit import Workload
-from .mesh import REST, MeshConfig
+from .mesh import REST, AutoMesh, MeshConfig
 from .model import ModelConfig
 from .optimizer import OptimizerConfig
 from .run import CheckpointConfig, EvalConfig, LogConfig, RecoveryConfig, RunSection
@@ -27,7 +27,7 @@ class RunConfig(Section):
     task: TaskConfig = Field(default_factory=TaskConfig)
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
     step: StepConfig = Field(default_factory=StepConfig)
-    mesh: MeshConfig = Field(default_factory=MeshConfig)
+    mesh: SerializeAsAny[MeshConfig] = Field(default_factory=MeshConfig)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     recovery: RecoveryConfig = Field(default_factory=RecoveryConfig)
     eval: EvalConfig = Field(default_factory=EvalConfig)
@@ -39,6 +39,11 @@ class RunConfig(Section):
         if not isinstance(model, dict):
             return model
         return family_of(str(model.get("family", "llama"))).model_validate(model)
+
+    @field_validator("mesh", mode="before")
+    @classmethod
+    def _auto(cls, mesh: Any) -> Any:
+        return AutoMesh() if mesh == "auto" else mesh
 
     @model_validator(mode="after")
     def _check_sections_agree(self) -> Self:
@@ -69,8 +74,11 @@ class RunConfig(Section):
         return Workload(self.model, self.data, self.step)
 
     def mesh_on(self, devices: int) -> MeshConfig:
-        """The mesh on so many devices, checked against the model and the batch."""
+        """The mesh on so many devices, checked against the model and the batch. `auto` gives the plainest."""
         mesh = self.mesh.filled(devices)
+        if isinstance(mesh, AutoMesh):
+            mesh = MeshConfig(fsdp=devices)
+            mesh = (self.workload.obstacle(mesh) and self.workload.nearest(mesh)) or mesh
         self.workload.check(mesh)
         return mesh
 
@@ -84,6 +92,8 @@ class RunConfig(Section):
     def works_on(self, hosts: int, devices: int | None) -> bool:
         stated, elastic = self.mesh.stated_devices, REST in dict(self.mesh).values()
         devices = devices or math.lcm(stated, hosts)
+        if isinstance(self.mesh, AutoMesh):
+            return any(self.workload.meshes(devices))
         divides = devices % stated == 0 if elastic else devices == stated
         return divides and not self.workload.obstacle(self.mesh.filled(devices))
 
@@ -95,9 +105,8 @@ class RunConfig(Section):
         return self.model_dump(mode="json")
 
     def to_keys(self) -> dict[str, Any]:
-        return {
-            f"{name}.{key}": value for name, keys in self.to_dict().items() for key, value in keys.items()
-        }
+        sections = {name: keys for name, keys in self.to_dict().items() if isinstance(keys, dict)}
+        return {f"{name}.{key}": value for name, keys in sections.items() for key, value in keys.items()}
 
     def to_yaml(self) -> str:
         return yaml.safe_dump(self.to_dict(), sort_keys=False, allow_unicode=True)

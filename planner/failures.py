@@ -2,15 +2,15 @@
 
 import math
 
-# Llama 3's training stopped unexpectedly 419 times in 54 days on 16,384 GPUs (arXiv:2407.21783).
-CHIP_HOURS_BETWEEN_FAILURES = 16_384 * 54 * 24 / 419
+from .chips import Chip
+
 # Small jobs end for reasons other than their chips: pre-emption, a closed laptop.
 _LONGEST = 24 * 3600
 
 
 def seconds_between_failures(chips: int, restarts: int = 0, seconds: float = 0) -> float:
     """What the number of chips suggests, or the run's own record where that is worse."""
-    expected = min(CHIP_HOURS_BETWEEN_FAILURES * 3600 / chips, _LONGEST)
+    expected = min(Chip.model_fields["hours_between_failures"].default * 3600 / chips, _LONGEST)
     return min(expected, seconds / restarts) if restarts else expected
 
 

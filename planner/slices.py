@@ -40,7 +40,10 @@ def parse_tpus(text: str, slices: int | None = None) -> TpuCluster:
         raise InputError(f"--on {text}: write a chip and how many of them, up to 999,999, such as v5e:256.")
     if match[1] not in tpus:
         raise InputError(f"--on {text}: this needs a TPU, one of {', '.join(tpus)}.{suggest(match[1], tpus)}")
-    chip, count = tpus[match[1]], int(match[2])
+    return tpu_cluster(tpus[match[1]], int(match[2]), slices)
+
+
+def tpu_cluster(chip: Chip, count: int, slices: int | None = None) -> TpuCluster:
     shapes, fewest = slice_shapes(chip), -(-count // chip.pod)
     for parts in [slices] if slices else range(fewest, 2 * fewest + 1 if fewest > 1 else 2):
         if count % parts == 0 and count // parts in shapes:
@@ -48,7 +51,7 @@ def parse_tpus(text: str, slices: int | None = None) -> TpuCluster:
     parts = slices or fewest
     near = sorted(sorted(shapes, key=lambda size: abs(math.log(size * parts / count)))[:2])
     raise InputError(
-        f"--on {text}: no {chip.name} slice has {count / parts:g} chips. "
+        f"--on {chip.name}:{count}: no {chip.name} slice has {count / parts:g} chips. "
         f"The nearest are {' and '.join(f'{chip.name}:{size * parts}' for size in near)}."
     )
 
@@ -56,7 +59,7 @@ def parse_tpus(text: str, slices: int | None = None) -> TpuCluster:
 def slice_shapes(chip: Chip) -> dict[int, tuple[int, ...]]:
     """For each size of slice, its most even shape."""
     if chip.torus == 2:
-        return {math.prod(shape): shape for shape in _FLAT}
+        return {math.prod(shape): shape for shape in _FLAT if math.prod(shape) <= chip.pod}
     sides = range(_CUBE, 32 + 1, _CUBE)
     shapes = [*_BELOW_A_CUBE, *itertools.combinations_with_replacement(sides, 3)]
     return {math.prod(s): s for s in sorted(shapes, key=sum, reverse=True) if math.prod(s) <= chip.pod}

@@ -1,6 +1,5 @@
 """Devices arranged as a mesh."""
 
-import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ import jax
 from jax.experimental import mesh_utils
 from jax.sharding import AxisType, Mesh, NamedSharding
 
-from ..configs.mesh import MeshConfig
+from ..configs.mesh import MeshConfig, across_islands
 from .axes import Axes, spec
 
 
@@ -24,7 +23,7 @@ class Layout:
     @classmethod
     def of(cls, sizes: MeshConfig, devices: Sequence[Any]) -> "Layout":
         names, shape = zip(*sizes, strict=True)
-        islands = len({getattr(device, "slice_index", 0) for device in devices})
+        islands = island_count(devices)
         between = across_islands(shape, islands)
         within = tuple(size // part for size, part in zip(shape, between, strict=True))
         if islands == 1:
@@ -65,10 +64,5 @@ class Layout:
         )
 
 
-def across_islands(shape: Sequence[int], islands: int) -> list[int]:
-    """How much of each axis lies between islands. The first axes talk least, so they take all that they can."""
-    between = []
-    for size in shape:
-        between.append(math.gcd(size, islands))
-        islands //= between[-1]
-    return between
+def island_count(devices: Sequence[Any]) -> int:
+    return len({getattr(device, "slice_index", 0) for device in devices})

@@ -11,3 +11,16 @@ def test_the_accelerator_benchmark_runs_on_a_cpu():
     output = subprocess.check_output(command, text=True)
     assert "cross-entropy: relative error" in output
     assert "tokens/s" in output
+
+
+def test_the_planners_accuracy_script_fills_blanks_and_names_bad_rows(tmp_path):
+    (tmp_path / "runs.csv").write_text(
+        "id,accelerator,layers,d_model,chips,tokens_per_s_per_chip\n"
+        "small,H100,24,2048,8,\nlarge,TPU-v5p,96,12288,,\nbroken,H100,,2048,8,\n"
+    )
+    command = [sys.executable, ROOT / "benchmarks/planner_accuracy.py", tmp_path / "runs.csv"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    speeds = {name: float(speed) for name, speed in (line.split(",") for line in done.stdout.splitlines())}
+    assert 0.3 < speeds["small"] * 6 * 1.3e9 / 989e12 < 0.7
+    assert 0.3 < speeds["large"] * 6 * 175e9 / 459e12 < 0.8
+    assert (done.returncode, done.stderr) == (2, f"{tmp_path / 'runs.csv'}, row 4: layers is blank\n")

@@ -7,14 +7,13 @@ from ..configs import RunConfig
 from ..planner.slices import TpuCluster
 from ..sharding.absent_tpus import absent_tpus
 from ..sharding.collectives import find_collectives
-from ..sharding.layout import Layout
 from .memory import GIB, bytes_wanted, explain_shortage, is_out_of_memory, state_bytes
 from .program import Program
 
 
 def program_on(config: RunConfig, cluster: TpuCluster) -> Program:
     devices = absent_tpus(cluster.chip.name, cluster.shape, cluster.slices)
-    return Program(config, Layout.of(config.mesh_on(len(devices)), devices))
+    return Program.on(config, devices)
 
 
 def compile_report(config: RunConfig, cluster: TpuCluster) -> dict[str, Any]:

@@ -12,7 +12,6 @@ from ..journal.faults import without_secrets
 from ..journal.ledger import Ledger
 from ..journal.writer import NoJournal
 from ..planner.counts import parameters
-from ..sharding.layout import Layout
 from . import hosts
 from .checkpoint.saves import Saves
 from .interrupts import stop_requests
@@ -38,7 +37,7 @@ class Attempt:
         self.start, self.config, self._fence = start, start.config, claim.check if claim else lambda: None
         devices = jax.devices()
         use_compile_cache(start.folder)
-        self.program = Program(self.config, Layout.of(self.config.mesh_on(len(devices)), devices))
+        self.program = Program.on(self.config, devices)
         self.ledger = Ledger(began)
 
     def run(self) -> TrainState:
@@ -92,12 +91,20 @@ class Attempt:
         layout, size = self.program.layout, self._size()
         kind, count = layout.device.device_kind, layout.mesh.size
         say(f"{size} on {count} x {kind}, mesh={layout.sizes}, in {self.start.folder.path}")
+        chosen = {
+            key: value for key, value in self.program.config.step if value != getattr(self.config.step, key)
+        }
+        if chosen:
+            say(f"The planner chose {' '.join(f'step.{key}={value}' for key, value in chosen.items())}.")
         for note in (*self.start.corpus.notes, *self.program.notes):
             say(note)
         state, source = history.newest()
         step = int(state.step)
         processes, mesh = jax.process_count(), dict(layout.sizes)
-        journal.event("start", step=step, device=kind, devices=count, processes=processes, mesh=mesh)
+        planned = {"chosen": chosen} if chosen else {}
+        journal.event(
+            "start", step=step, device=kind, devices=count, processes=processes, mesh=mesh, **planned
+        )
         if source:
             journal.event("restore", step=step, path=source)
             finished = step == self.config.run.steps

@@ -27,6 +27,8 @@ def configure_jax() -> None:
         os.environ.update(_NO_TPU | os.environ)
     if on_the_cpu():
         add_xla_flags(_CPU_FLAGS)
+    elif "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX would leave a quarter of a GPU's memory unused.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
     default_option("jax_hlo_source_file_canonicalization_regex", _SOURCE_ROOTS)
 
 

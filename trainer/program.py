@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -12,8 +12,9 @@ from jaxtyping import PyTree
 
 from ..configs import RunConfig
 from ..models.blueprint import Params
+from ..planner.search import layout_for_devices
 from ..sharding.axes import rows_first
-from ..sharding.layout import Layout
+from ..sharding.layout import Layout, island_count
 from .checkpoint.arrays import read_checked
 from .checkpoint.audit import Audit, audit
 from .checkpoint.record import Saved
@@ -61,6 +62,11 @@ class Program:
         self.to_stored = self._converter(Place.to_stored, self.places, self.stored)
         self.to_live = self._converter(Place.to_live, self.places, self.state)
         self.audit: Any = self.auditor(self.stored)
+
+    @classmethod
+    def on(cls, config: RunConfig, devices: Sequence[Any]) -> "Program":
+        config = layout_for_devices(config, devices[0].device_kind, len(devices), island_count(devices))
+        return cls(config, Layout.of(config.mesh_on(len(devices)), devices))
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Any:
         @functools.wraps(function)

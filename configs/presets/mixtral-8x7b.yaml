@@ -1,4 +1,4 @@
-# Mixtral 8x7B. Fits v5p:64.
+# Mixtral 8x7B. Sized for v5p:64.
 run: {dir: runs/mixtral-8x7b, steps: 500000}
 model:
   family: mixtral
@@ -14,6 +14,6 @@ model:
 data: {tokenizer: mistralai/Mixtral-8x7B-v0.1, seq_len: 4096, batch_size: 256}
 optimizer: {lr: 3e-4, warmup_steps: 2000}
 step: {remat: full}
-mesh: {fsdp: -1, expert: 4}
+mesh: auto
 checkpoint: {every: 30m}
 eval: {every: 1000, batches: 4}

@@ -1,4 +1,4 @@
-# PaLM 540B's shape and layout, in Llama blocks. Fits v4:6144, two slices. Set `data.tokenizer`.
+# PaLM 540B's shape and layout, in Llama blocks. Sized for v4:6144, two slices. Set `data.tokenizer`.
 run: {dir: runs/palm-540b, steps: 186000}
 model:
   family: llama

@@ -47,8 +47,8 @@ def test_overrides_may_be_a_mapping(tmp_path):
 
 
 def test_a_mesh_override_replaces_the_section_and_a_key_does_not():
-    assert load_config("llama3-405b", ["mesh={fsdp: 8}"]).mesh.tensor == 1
-    assert load_config("llama3-405b", ["mesh.fsdp=8"]).mesh.tensor == 4
+    assert load_config("palm-540b", ["mesh={fsdp: 8}"]).mesh.tensor == 1
+    assert load_config("palm-540b", ["mesh.fsdp=8"]).mesh.tensor == 12
 
 
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)

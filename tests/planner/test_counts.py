@@ -6,6 +6,7 @@ from meshrun.configs import load_config
 from meshrun.planner.chips import peak_flops
 from meshrun.planner.counts import flops_per_token, parameters
 from meshrun.trainer.progress import speed_metrics
+from tests.support import program
 
 
 @pytest.mark.parametrize(
@@ -28,6 +29,21 @@ def test_flops_are_six_for_each_weight_plus_half_of_full_attention():
     model = load_config("llama3-8b").model
     multiplied = 8_030_261_248 - 128_256 * 4096 - 65 * 4096
     assert flops_per_token(model, 8192) == 6 * multiplied + 12 * 32 * 4096 * 8192 / 2
+
+
+@pytest.mark.parametrize(
+    "family",
+    [
+        "family: llama, kv_heads: 2, mlp_dim: 2816",
+        pytest.param("family: gpt2", marks=pytest.mark.slow),
+        pytest.param("family: bert", marks=pytest.mark.slow),
+    ],
+)
+def test_flops_are_those_that_xla_counts_in_an_unrolled_step(family):
+    model = f"model={{layers: 2, d_model: 1024, heads: 8, vocab_size: 1024, {family}}}"
+    unrolled = program(model, "data.seq_len=512", "step.scan=false")
+    counted = unrolled.compile().cost_analysis()["flops"] / unrolled.config.data.tokens_per_step
+    assert flops_per_token(unrolled.config.model, 512) == pytest.approx(counted, rel=0.03)
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from meshrun.configs import load_config
+from meshrun.configs.mesh import across_islands
 from meshrun.configs.pipeline import Pipeline, plan_pipeline
-from meshrun.sharding.layout import across_islands
 from meshrun.sharding.pipeline import arrange, timetable, unarrange
 
 

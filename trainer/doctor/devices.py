@@ -130,7 +130,7 @@ def _measure(device: jax.Device, brief: bool) -> Device:
         tflops=2 * width**3 / product_seconds / 1e12,
         memory_gb_per_s=2 * pattern.nbytes / sweep_seconds / 1e9,
         peak_tflops=peak and peak / 1e12,
-        peak_memory_gb_per_s=chip and chip.memory_gb_per_s / chip.devices,
+        peak_memory_gb_per_s=chip and chip.need("memory_gb_per_s") / chip.devices,
         multiplies_right=_is_product(np.asarray(product), *factors),
         remembers_right=np.array_equal(swept, pattern + np.uint32(sweeps)),
     )

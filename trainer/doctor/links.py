@@ -109,6 +109,6 @@ def _measure(mesh: Mesh, span: Span) -> Link:
         host=socket.gethostname(),
         devices=members,
         gb_per_s=2 * (members - 1) / members * pattern.nbytes / seconds / 1e9,
-        peak_gb_per_s=chip and chip.link_gb_per_s / chip.devices,
+        peak_gb_per_s=chip and chip.need("link_gb_per_s") / chip.devices,
         sums_right=all(np.array_equal(s.data, sums[s.index] * pattern) for s in total.addressable_shards),
     )

@@ -1,0 +1,111 @@
+"""So many chips, in nodes or slices, and how long a collective takes among them."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from ..configs.errors import InputError
+from ..configs.mesh import MeshConfig, across_islands
+from .chips import Chip
+from .slices import slice_shapes, tpu_cluster
+
+MOST_CHIPS = 999_999
+AXES = tuple(MeshConfig.model_fields)
+# Assumed, not measured: seconds for each doubling of a collective's members.
+_FAST_LATENCY = 5e-6
+_SLOW_LATENCY = {"infiniband": 20e-6, "roce": 40e-6, "dcn": 200e-6}
+
+
+class Span(NamedTuple):
+    """How a mesh axis lies: so many devices on fast links, times so many islands, each `stride` apart."""
+
+    within: int
+    between: int
+    stride: int
+
+    def joined(self, other: "Span") -> "Span":
+        stride = other.stride if other.between > 1 else self.stride
+        return Span(self.within * other.within, self.between * other.between, stride)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    chip: Chip
+    chips: int
+    islands: int
+    """Nodes, or TPU slices."""
+
+    @classmethod
+    def of(cls, chip: Chip, chips: int, slices: int | None = None) -> "Cluster":
+        if chip.torus:
+            return cls(chip, chips, tpu_cluster(chip, chips, slices).slices)
+        node = int(chip.need("node")) if chips > 1 else 1
+        if chips > node and (extra := chips % node):
+            raise InputError(
+                f"--on {chip.name}:{chips}: a node has {node} chips. The nearest are {chip.name}:{chips - extra} and "
+                f"{chip.name}:{chips - extra + node}; --assume node=N changes it."
+            )
+        return cls(chip, chips, -(-chips // node))
+
+    @cached_property
+    def devices(self) -> int:
+        return self.chips * self.chip.devices
+
+    def spans(self, mesh: MeshConfig) -> dict[str, Span]:
+        sizes = [getattr(mesh, axis) for axis in AXES]
+        between = across_islands(sizes, self.islands)
+        return {
+            axis: Span(size // between[n], between[n], math.prod(between[n + 1 :]))
+            for n, (axis, size) in enumerate(zip(AXES, sizes, strict=True))
+        }
+
+    def gather_seconds(self, size: float, span: Span, calls: float) -> float:
+        """For all-gathers or reduce-scatters whose whole arrays add up to `size` bytes on each device."""
+        within, between = span.within, span.between
+        fast = size * (1 - 1 / within) / self._fast_rate(within) if within > 1 else 0
+        slow = size / within * (1 - 1 / between) / self._slow_rate(span) if between > 1 else 0
+        latency = _FAST_LATENCY * math.log2(within) + _SLOW_LATENCY[self.chip.fabric] * math.log2(between)
+        return max(fast, slow) + calls * latency
+
+    def send_seconds(self, size: float, span: Span, calls: float) -> float:
+        if span.between > 1:
+            return size / self._slow_rate(span) + calls * _SLOW_LATENCY[self.chip.fabric]
+        return size / self._fast_rate(2) + calls * _FAST_LATENCY
+
+    def _fast_rate(self, members: int) -> float:
+        chip, island = self.chip, self.devices // self.islands
+        rate = 1e9 * chip.need("link_gb_per_s") / chip.devices
+        if chip.links == "pairs":
+            return rate * min((members - 1) / max((chip.node or island) * chip.devices - 1, 1), 1)
+        if chip.links == "torus":
+            # A few chips lie along one dimension, and a whole slice along all. Small slices close no rings.
+            rings = island // chip.devices >= (256 if chip.torus == 2 else 64)
+            return rate * max(1 / chip.torus, math.log(members, island)) * (1 if rings else 0.5)
+        return rate
+
+    def _slow_rate(self, span: Span) -> float:
+        chip = self.chip
+        rate = 1e9 / 8 * chip.need("network_gbit_per_s") / chip.devices
+        if chip.topology == "torus":  # Rings whose neighbours are several hops apart share the links between.
+            side = max(round(self.islands ** (1 / 3)), 2)
+            hops = span.stride / side ** math.floor(math.log(span.stride, side) + 1e-9)
+            return rate / max(min(hops, side - hops), 1)
+        leaving = min(span.stride / chip.group, 1) if span.stride * span.between > chip.group else 0
+        detour = 2 if chip.topology == "dragonfly" else 1  # Spreading the load takes two global links.
+        return rate / max(leaving * chip.oversubscription * detour, 1)
+
+    def __str__(self) -> str:
+        return f"{self.chip.name}:{self.chips}"
+
+
+def usual_clusters(chip: Chip, fewest: float, most: int = MOST_CHIPS) -> Iterator[Cluster]:
+    """Sizes that exist and that batches divide: one, or three, times a power of two."""
+    unit = 1 if chip.torus else chip.node or 1
+    counts = {odd * base << shift for odd in (1, 3) for base in (1, unit) for shift in range(20)}
+    for count in sorted(count for count in counts if fewest <= count <= most):
+        if count <= chip.pod and count not in slice_shapes(chip):
+            continue
+        if chip.torus or count <= unit or count % unit == 0 or not chip.node:
+            yield Cluster.of(chip, count)

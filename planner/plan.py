@@ -1,0 +1,157 @@
+"""A plan, as `meshrun plan --json` prints it."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from ..configs import InputError, RunConfig
+from ..configs.mesh import AutoMesh
+from .chips import Chip
+from .cluster import MOST_CHIPS, Cluster, usual_clusters
+from .efficiency import fitted, generation_of
+from .layouts import Work
+from .memory import GIB, capacity
+from .search import Estimate, as_configured, best_layouts, does_not_fit, fewest_chips, meshes
+from .totals import DAY, totals_of
+
+type Plan = dict[str, Any]
+
+_SHOWN = 5
+_FEW_TOKENS, _POOR_MFU = 1024, 0.3
+_ASSUMED = ("network_gbit_per_s", "fabric", "topology", "oversubscription")
+_ASSUMED_FOR_TOTALS = (
+    *("usd_per_hour", "purchase_usd", "upkeep", "watts", "power_overhead", "usd_per_kwh", "kg_co2_per_kwh"),
+    *("hours_between_failures", "restart_seconds", "storage_mb_per_s"),
+)
+_UNLOCKS = {"usd_per_hour": "cost", "watts": "energy", "purchase_usd": "the cost of owning"}
+_FASTER = (
+    "`mesh: auto` runs the first layout, which keeps the config's remat and microbatches. Another is faster."
+)
+PRICES_OF = 2025
+
+
+@dataclass(frozen=True)
+class Question:
+    config: RunConfig
+    tokens: float | None = None
+    keep_layout: bool = False
+
+    def plan_on(self, cluster: Cluster) -> Plan:
+        work, batch = Work(self.config, cluster.chip), self.config.data.batch_size
+        if not self.keep_layout and not any(meshes(work, cluster)):
+            work = Work(self.config.with_keys("data", batch_size=_batch_for(work, cluster)), cluster.chip)
+        if not (estimates := self._estimates(work, cluster)):
+            raise does_not_fit(work, cluster)
+        plan = self._describe(work, cluster, estimates)
+        if (larger := work.config.data.batch_size) != batch:
+            plan["notes"].append(
+                f"No useful mesh of {cluster} divides data.batch_size={batch}, so this plan is for {larger}. "
+                "That changes what the model learns."
+            )
+        if (each := work.tokens / cluster.devices) < _FEW_TOKENS and plan["mfu"] < _POOR_MFU:
+            plan["notes"].append(
+                f"A device has only {each:,.0f} tokens in a step. Try a larger data.batch_size."
+            )
+        return plan
+
+    def smallest(self, chip: Chip, deadline: float, budget: float, most: int = MOST_CHIPS) -> Plan:
+        """The plan on the fewest chips that meets both. The deadline is in seconds."""
+        assert self.tokens is not None
+        work, plans = Work(self.config, chip), []
+        if budget < math.inf:
+            chip.need("usd_per_hour")
+        at_peak = work.flops / work.config.data.tokens_per_step * self.tokens / (1e12 * chip.pace)
+        fewest = max(
+            fewest_chips(work, chip), at_peak / max(chip.peak_tflops, *chip.tflops.values()) / deadline
+        )
+        for cluster in usual_clusters(chip, min(fewest, most / 2), most):
+            mine = not self.keep_layout or self.config.works_on(1, cluster.devices)
+            if mine and (estimates := self._estimates(work, cluster)) and estimates[0].memory.fits(chip):
+                plans.append(plan := self._describe(work, cluster, estimates))
+                if plan["days"] * DAY <= deadline and (plan["cost_usd"] or 0) <= budget:
+                    return plan
+        raise InputError(_shortfall(chip, plans, deadline, most))
+
+    def _estimates(self, work: Work, cluster: Cluster) -> list[Estimate]:
+        """The plan is of the first. With `mesh: auto` that is the one which `train` would run."""
+        if self.keep_layout:
+            return [as_configured(work, cluster)]
+        own = (
+            best_layouts(work, cluster, self.config.step)[:1]
+            if isinstance(self.config.mesh, AutoMesh)
+            else []
+        )
+        others = (each for each in best_layouts(work, cluster) if each not in own)
+        return [*own, *others][:_SHOWN]
+
+    def _describe(self, work: Work, cluster: Cluster, estimates: list[Estimate]) -> Plan:
+        chip, efficiency, (_, memory, timing) = cluster.chip, fitted(), estimates[0]
+        layouts = [self._layout(work, cluster, each) for each in estimates]
+        plan = {"on": str(cluster), "chips": cluster.chips, "parameters": work.parameters} | layouts[0]
+        plan |= {
+            "capacity_gib": capacity(chip) * chip.devices / GIB,
+            "memory_parts_gib": {name: size * chip.devices / GIB for name, size in memory._asdict().items()},
+            "step_parts_seconds": timing._asdict(),
+            "bound_by": timing.bound_by,
+            "error": efficiency.error,
+            "step_seconds_range": [timing.seconds / (1 + sign * efficiency.error) for sign in (1, -1)],
+            "tokens_per_s": plan["tokens_per_s_per_chip"] * cluster.chips,
+            "layouts": layouts,
+        }
+        plan |= totals_of(work, cluster, timing.seconds, self.tokens) if self.tokens else {}
+        assumed = _ASSUMED * (cluster.islands > 1) + _ASSUMED_FOR_TOTALS * bool(self.tokens)
+        return plan | {
+            "assumptions": {key: getattr(chip, key) for key in assumed},
+            "prices_of": PRICES_OF,
+            "notes": self._notes(work, chip)
+            + [_FASTER] * any(each.rank < estimates[0].rank for each in estimates),
+        }
+
+    def _layout(self, work: Work, cluster: Cluster, estimate: Estimate) -> Plan:
+        (choice, memory, timing), chip, data = estimate, cluster.chip, work.config.data
+        return {
+            "fits": memory.fits(chip),
+            "mesh": dict(choice.mesh),
+            "overrides": choice.overrides()
+            + [f"data.batch_size={data.batch_size}"] * (data != self.config.data),
+            "memory_gib": sum(memory) * chip.devices / GIB,
+            "step_seconds": timing.seconds,
+            "tokens_per_s_per_chip": data.tokens_per_step / timing.seconds / cluster.chips,
+            "mfu": work.flops / timing.seconds / cluster.chips / (1e12 * chip.peak_tflops),
+        }
+
+    def _notes(self, work: Work, chip: Chip) -> list[str]:
+        notes = [] if chip.jax else [f"JAX has no back end for {chip.name}, so meshrun cannot run on it."]
+        if generation_of(chip) not in fitted().generations and chip.pace == 1:
+            notes.append(
+                f"No published run on {chip.name} was fitted, so the error may be larger. Try --calibrate."
+            )
+        if work.precision not in ("f32", *chip.tflops):
+            notes.append(f"{chip.name} has no {work.precision} rate, so that is taken to be emulated.")
+        missing = {key: what for key, what in _UNLOCKS.items() if self.tokens and getattr(chip, key) is None}
+        return notes + [
+            f"For {what} on {chip.name}, give --assume {key}=NUMBER." for key, what in missing.items()
+        ]
+
+
+def _batch_for(work: Work, cluster: Cluster) -> int:
+    """The least above the config's that leaves only `tensor` to share a row."""
+    shards = cluster.devices // math.gcd(cluster.devices, work.model.heads, 8)
+    return math.ceil(work.config.data.batch_size / shards) * shards
+
+
+def _shortfall(chip: Chip, plans: list[Plan], deadline: float, most: int) -> str:
+    if not plans:
+        return (
+            f"The run fits no cluster of up to {most:,} {chip.name}. Allow more, or plan on one to see why."
+        )
+    if in_time := [plan for plan in plans if plan["days"] * DAY <= deadline]:
+        best = min(in_time, key=lambda plan: plan["cost_usd"])
+        return (
+            f"The cheapest is {best['on']}, at ${best['cost_usd']:,.0f}. Raise --budget, or lower --tokens."
+        )
+    best = min(plans, key=lambda plan: plan["days"])
+    return (
+        f"The quickest is {best['on']}, in {best['days']:,.1f} days. Move --deadline, or raise data.batch_size so "
+        "that more chips can share a step."
+    )

@@ -1,0 +1,164 @@
+"""The seconds that a step takes. docs/planning.md has the formulas."""
+
+import math
+from typing import NamedTuple
+
+from .cluster import Cluster
+from .efficiency import Efficiency
+from .layouts import Choice, Work
+from .memory import optimizer_bytes
+
+_FLOATS = ("f32", "bf16", "fp16")
+
+
+class Timing(NamedTuple):
+    compute: float
+    memory: float
+    communication: dict[str, float]
+    """For each axis, what compute does not hide."""
+    bubble: float
+    stragglers: float
+
+    @property
+    def seconds(self) -> float:
+        return self.compute + self.memory + sum(self.communication.values()) + self.bubble + self.stragglers
+
+    @property
+    def bound_by(self) -> str:
+        parts = self._asdict() | {"communication": sum(self.communication.values())}
+        return max(parts, key=parts.__getitem__)
+
+
+class Passes(NamedTuple):
+    """How many times the backward pass repeats each part of a layer's forward pass."""
+
+    projections: float
+    mlp: float
+    attention: float
+    activations: float
+
+
+def recomputed(work: Work, remat: str) -> Passes:
+    if remat in ("none", "dots"):
+        return Passes(0, 0, remat == "dots" and not work.flash, 0.5 * (remat == "dots"))
+    # No gradient needs the result of a layer's last product.
+    return Passes(1, work.widenings / (work.widenings + 1), 1, 1)
+
+
+def timing_of(
+    work: Work,
+    choice: Choice,
+    cluster: Cluster,
+    efficiency: Efficiency,
+    again: Passes | None = None,
+    weights_move_once: bool = False,
+) -> Timing:
+    """The last two describe other trainers: meshrun gathers weights and sums gradients for each microbatch."""
+    again = again or recomputed(work, choice.remat)
+    compute = _compute_seconds(work, cluster, efficiency, again)
+    memory = _memory_seconds(work, choice, cluster, efficiency, again)
+    in_line, background = _collectives(work, choice, cluster, again, weights_move_once)
+
+    exposed = {axis: efficiency.in_line * seconds / efficiency.links for axis, seconds in in_line.items()}
+    busy = compute + memory + sum(exposed.values())
+    if hidden := sum(background.values()) / efficiency.links:
+        share = max(efficiency.in_background, 1 - busy * (1 - efficiency.in_background) / hidden)
+        for axis, seconds in background.items():
+            exposed[axis] = exposed.get(axis, 0) + share * seconds / efficiency.links
+    total = compute + memory + sum(exposed.values())
+    idle = choice.pipeline.idle if choice.pipeline else 0
+    bubble = (busy if weights_move_once else total) * idle / (1 - idle)
+    stragglers = total * efficiency.stragglers * math.log2(cluster.islands)
+    pace = cluster.chip.pace
+    exposed = {axis: seconds / pace for axis, seconds in exposed.items() if seconds}
+    return Timing(compute / pace, memory / pace, exposed, bubble / pace, stragglers / pace)
+
+
+def _passes(work: Work) -> float:
+    """A forward pass and a backward one of twice its work, without the gradients of frozen weights."""
+    return 3 - bool(work.model.lora) + work.pairs
+
+
+def _compute_seconds(work: Work, cluster: Cluster, efficiency: Efficiency, again: Passes) -> float:
+    chip, model, passes = cluster.chip, work.model, _passes(work)
+    plain = quick = chip.peak_tflops
+    if work.precision == "f32":  # Matrix units that take float32 round it, and mostly run at half their rate.
+        plain = quick = chip.tflops.get("f32", plain if chip.torus else plain / 2)
+    elif work.precision not in _FLOATS:
+        quick = chip.tflops.get(work.precision, plain) * efficiency.quantised
+    mlp = model.active_mlp_weights / (efficiency.experts if work.expert_weights else 1)
+    blocks = work.layers * (
+        model.attention_weights * (passes + again.projections) + mlp * (passes + again.mlp)
+    )
+    filled = model.head_dim / math.ceil(model.head_dim / chip.matrix_side) / chip.matrix_side
+    # A fused kernel computes the scores again in the backward pass. Narrow heads waste half of its products.
+    attention = work.attention_products * (3.5 + work.pairs + again.attention) * (1 + 1 / filled) / 2
+    per_token = (
+        blocks / quick + (passes * model.outer_weights_used + attention / efficiency.attention) / plain
+    )
+    return 2 * work.tokens * per_token / (1e12 * cluster.chips * efficiency.of_products(chip))
+
+
+def _memory_seconds(
+    work: Work, choice: Choice, cluster: Cluster, efficiency: Efficiency, again: Passes
+) -> float:
+    chip, step, passes = cluster.chip, work.config.step, _passes(work) + again.activations
+    routed = 4 * work.experts_per_token * work.stream if work.expert_weights else 0
+    width = (
+        6 * work.stream
+        + 2 * work.queries
+        + work.keys_and_values
+        + (work.widenings + 1) * work.hidden
+        + routed
+    )
+    scores = 0 if work.flash else 2 * work.attention_products / work.model.head_dim
+    logits = 4 * 3 * work.model.outer_weights_used / work.stream
+    activations = efficiency.passes * (passes * (work.bytes * work.layers * width + scores) + logits)
+
+    own = 1 / choice.weight_shards
+    used = choice.gathered_weights(work) * work.layers / choice.mesh.stage
+    weights = choice.parts * (passes * work.bytes * used + 2 * 4 * work.trained * own)
+    state = optimizer_bytes(work) * own / (choice.mesh.data if choice.shard_optimizer else 1)
+    moved = activations * work.tokens / cluster.devices + weights + 2 * (state + 6 * work.trained * own)
+    inputs = work.tokens * work.layers * work.stream * work.bytes / cluster.devices
+    offloaded = 2 * state * step.offload_optimizer + efficiency.in_background * 2 * inputs * (
+        choice.remat == "offload"
+    )
+    return chip.devices * (moved / chip.need("memory_gb_per_s") + offloaded / chip.host_gb_per_s) / 1e9
+
+
+def _collectives(
+    work: Work, choice: Choice, cluster: Cluster, again: Passes, once: bool
+) -> tuple[dict[str, float], dict[str, float]]:
+    """Seconds at the links' peak for each axis: those of activations, and those of weights and gradients."""
+    mesh, spans, gather = choice.mesh, cluster.spans(choice.mesh), cluster.gather_seconds
+    layers, passes = work.layers / mesh.stage, 2 + again.projections + work.pairs
+    rows = choice.tokens(work) * work.bytes
+    stream, calls = rows * work.stream, layers * choice.parts
+
+    in_line = {}
+    if mesh.tensor > 1:  # Attention and the MLP each gather the stream, and scatter it again.
+        in_line["tensor"] = gather(4 * passes * layers * stream, spans["tensor"], 4 * passes * calls)
+    if mesh.context > 1:
+        keys = rows * (mesh.context * work.keys_and_values + 2 * work.queries) / mesh.tensor
+        in_line["context"] = gather(passes * layers * keys, spans["context"], 3 * passes * calls)
+    if mesh.expert > 1 and work.expert_weights:
+        in_line["expert"] = gather(
+            2 * passes * layers * mesh.expert * stream, spans["expert"], 2 * passes * calls
+        )
+    if pipeline := choice.pipeline:
+        size = 2 * pipeline.rounds * stream / mesh.tensor
+        in_line["stage"] = cluster.send_seconds(size, spans["stage"], 2 * pipeline.ticks)
+
+    times, trained = 1 if once else choice.parts, work.trained / work.parameters
+    used = work.bytes * (
+        layers * choice.gathered_weights(work) + work.model.table_weights / mesh.tensor / mesh.stage
+    )
+    sharing = spans["fsdp"].joined(spans["context"])
+    sharing = sharing if work.expert_weights else sharing.joined(spans["expert"])
+    # Weights are gathered for each of the two passes, and their gradients scattered.
+    background = {"fsdp": gather((2 + trained) * times * used, sharing, 3 * times * layers)}
+    own = work.trained / choice.weight_shards
+    size = own * (2 * work.bytes * times + 4 * choice.shard_optimizer)
+    background["data"] = gather(size, spans["data"], 2 * times * layers)
+    return in_line, background

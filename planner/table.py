@@ -1,0 +1,101 @@
+"""Plans as text, side by side."""
+
+import shlex
+import textwrap
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from .cluster import AXES
+from .plan import Plan
+
+type Row = tuple[str, Callable[[Plan], Any], str]
+
+
+def render(plans: list[Plan]) -> str:
+    rows = [("", [plan["on"] for plan in plans])]
+    for label, read, pattern in _rows(plans):
+        values = [read(plan) for plan in plans]
+        if any(value is not None for value in values):
+            rows.append(
+                (
+                    label,
+                    ["-" if value is None else pattern.format(_shown(value, pattern)) for value in values],
+                )
+            )
+    width = 3 + max(len(cell) for _, cells in rows for cell in cells)
+    lines = [f"{label:36}" + "".join(cell.rjust(width) for cell in cells) for label, cells in rows]
+    for plan in plans:
+        lines += _details(plan)
+    return "\n".join(lines)
+
+
+def _rows(plans: list[Plan]) -> Iterator[Row]:
+    def key(name: str) -> Callable[[Plan], Any]:
+        return lambda plan: plan.get(name)
+
+    def part(*path: str) -> Callable[[Plan], Any]:
+        return lambda plan: (
+            (plan[path[0]][path[1]].get(path[2]) if path[2:] else plan[path[0]][path[1]]) or None
+        )
+
+    def owned(index: int, name: str) -> Callable[[Plan], Any]:
+        return lambda plan: plan["owning"][index][name] if plan["owning"] else None
+
+    yield "fits", lambda plan: "yes" if plan["fits"] else "NO", "{}"
+    yield "memory a chip, GiB", lambda plan: f"{plan['memory_gib']:,.1f} of {plan['capacity_gib']:.1f}", "{}"
+    yield from (
+        (f"  {name}", part("memory_parts_gib", name), "{:,.2f}") for name in plans[0]["memory_parts_gib"]
+    )
+    yield "step, s", key("step_seconds"), "{}"
+    yield "  nine times in ten", lambda plan: " to ".join(map(_figure, plan["step_seconds_range"])), "{}"
+    yield "  compute", part("step_parts_seconds", "compute"), "{}"
+    yield "  memory traffic", part("step_parts_seconds", "memory"), "{}"
+    yield from (
+        (f"  waiting for {axis}", part("step_parts_seconds", "communication", axis), "{}") for axis in AXES
+    )
+    yield "  pipeline bubble", part("step_parts_seconds", "bubble"), "{}"
+    yield "  stragglers", part("step_parts_seconds", "stragglers"), "{}"
+    yield "bound by", key("bound_by"), "{}"
+    yield "tokens a second", key("tokens_per_s"), "{}"
+    yield "  a chip", key("tokens_per_s_per_chip"), "{}"
+    yield "MFU", lambda plan: f"{plan['mfu']:.1%} ± {100 * plan['mfu'] * plan['error']:.0f}", "{}"
+    if "days" not in plans[0]:
+        return
+    yield "days", key("days"), "{}"
+    yield "  goodput", key("goodput"), "{:.1%}"
+    yield "  expected failures", key("failures"), "{}"
+    yield "  best checkpoint interval, s", key("checkpoint_interval_seconds"), "{}"
+    yield "rent, $", key("cost_usd"), "{}"
+    yield "  a million tokens", key("usd_per_million_tokens"), "{}"
+    for index, each in enumerate(max((plan["owning"] for plan in plans), key=len)):
+        yield f"owned for {each['years']} years, never idle, $", owned(index, "cost_usd"), "{}"
+        yield "  beats renting if busy over", owned(index, "break_even_utilisation"), "{:.0%}"
+    yield "energy, MWh", key("energy_mwh"), "{}"
+    yield "  CO2, tonnes", key("co2_tonnes"), "{}"
+    yield "a checkpoint, GB", key("checkpoint_gb"), "{}"
+    yield "storage for checkpoints, GB/s", key("checkpoint_gb_per_s"), "{}"
+    yield "storage for data, MB/s", key("data_mb_per_s"), "{}"
+
+
+def _details(plan: Plan) -> Iterator[str]:
+    yield f"\nLayouts on {plan['on']}:"
+    for layout in plan["layouts"]:
+        yield f"{layout['mfu']:7.1%} {layout['memory_gib']:6.1f} GiB  {shlex.join(layout['overrides'])}"
+    figures = [
+        f"{key}={value if isinstance(value, str) else f'{value:g}'}"
+        for key, value in plan["assumptions"].items()
+        if value is not None
+    ]
+    dated = f"; the defaults are of {plan['prices_of']}" * ("days" in plan)
+    assumed = [f"Assumed, unless --assume says otherwise{dated}: {' '.join(figures)}"] * bool(figures)
+    for text in assumed + plan["notes"]:
+        yield textwrap.fill(text, 110, subsequent_indent="  ", break_on_hyphens=False)
+
+
+def _shown(value: Any, pattern: str) -> Any:
+    return _figure(value) if pattern == "{}" and not isinstance(value, str) else value
+
+
+def _figure(value: float) -> str:
+    """Three digits, which is already more than an estimate has."""
+    return f"{float(f'{value:.3g}'):,.0f}" if value >= 100 else f"{value:.3g}"

@@ -1,0 +1,70 @@
+"""A whole run: days, money, energy, storage and failures. A figure is None where one that it needs is unknown."""
+
+import math
+from typing import Any
+
+from .chips import Chip
+from .cluster import Cluster
+from .failures import best_interval
+from .layouts import Work
+from .memory import optimizer_bytes
+
+DAY, _HOURS_A_YEAR, _OWNED_YEARS = 86_400, 8_760, (3, 4, 5)
+
+
+def totals_of(work: Work, cluster: Cluster, step_seconds: float, tokens: float) -> dict[str, Any]:
+    chip, chips = cluster.chip, cluster.chips
+    checkpoint = 4 * work.trained + optimizer_bytes(work)
+    blocked, writing = (
+        checkpoint / chips / rate for rate in (1e9 * chip.host_gb_per_s, 1e6 * chip.storage_mb_per_s)
+    )
+    between_failures = chip.hours_between_failures * 3600 / chips
+    interval = max(best_interval(blocked, between_failures), writing, step_seconds)
+    # A failure takes half an interval on average, the save that was being written, and the restart.
+    lost = (interval / 2 + writing + chip.restart_seconds) / between_failures
+    goodput = 1 / ((1 + blocked / interval) * (1 + lost))
+
+    batch = work.config.data.tokens_per_step
+    seconds = math.ceil(tokens / batch) * step_seconds / goodput
+    chip_hours = chips * seconds / 3600
+    cost = None if chip.usd_per_hour is None else chip_hours * chip.usd_per_hour
+    energy = chip.watts and chip_hours * chip.watts * chip.power_overhead / 1e6
+    return {
+        "tokens": tokens,
+        "days": seconds / DAY,
+        "chip_hours": chip_hours,
+        "cost_usd": cost,
+        "usd_per_million_tokens": cost and cost / tokens * 1e6,
+        "energy_mwh": energy,
+        "co2_tonnes": energy and energy * chip.kg_co2_per_kwh,
+        "failures": seconds / between_failures,
+        "checkpoint_interval_seconds": interval,
+        "goodput": goodput,
+        "checkpoint_gb": checkpoint / 1e9,
+        "checkpoint_gb_per_s": checkpoint / interval / 1e9,
+        "data_mb_per_s": _stored_bytes(work) / step_seconds / 1e6,
+        "owning": [
+            _owning(chip, years, chip_hours) for years in _OWNED_YEARS if chip.purchase_usd and chip.watts
+        ],
+    }
+
+
+def _stored_bytes(work: Work) -> float:
+    """Of a batch."""
+    model: Any = work.model
+    if model.fixed_length:
+        return work.config.data.batch_size * model.image_size**2 * model.channels
+    return work.tokens * (2 if model.vocab <= 2**16 and work.config.task.name in ("pretrain", "mlm") else 4)
+
+
+def _owning(chip: Chip, years: int, chip_hours: float) -> dict[str, Any]:
+    """Idle chips are taken to draw no power, and old ones to be worth nothing."""
+    standing = chip.need("purchase_usd") * (1 / years + chip.upkeep) / _HOURS_A_YEAR
+    running = chip.need("watts") / 1000 * chip.power_overhead * chip.usd_per_kwh
+    saving = (chip.usd_per_hour or 0) - running
+    return {
+        "years": years,
+        "usd_per_hour": standing + running,
+        "cost_usd": (standing + running) * chip_hours,
+        "break_even_utilisation": standing / saving if saving > 0 else None,
+    }

@@ -1,0 +1,124 @@
+"""`meshrun plan`, as its users ask it."""
+
+import math
+import shlex
+
+import pytest
+
+from meshrun.cli.main import run
+from tests.support import meshrun
+
+LLAMA_3 = ["llama3-405b", "mesh={fsdp: 128, stage: 16, tensor: 8}", "data.batch_size=2048", "step.remat=none"]
+
+
+def test_the_parts_add_up_and_the_rates_follow_from_the_step(plan):
+    found = plan("llama3-70b", "--on", "h100:512")
+    parts = found["step_parts_seconds"]
+    waiting = parts.pop("communication")
+    assert found["step_seconds"] == pytest.approx(sum(parts.values()) + sum(waiting.values()))
+    assert found["memory_gib"] == pytest.approx(sum(found["memory_parts_gib"].values()))
+    assert found["tokens_per_s_per_chip"] == pytest.approx(256 * 8192 / found["step_seconds"] / 512)
+    flops = 6 * 69.5e9 + 6 * 80 * 8192 * 8192
+    assert found["mfu"] == pytest.approx(found["tokens_per_s_per_chip"] * flops / 989e12, rel=1e-3)
+    assert (found["fits"], math.prod(found["mesh"].values())) == (True, 512)
+    assert set(waiting) <= {"fsdp", *(axis for axis, size in found["mesh"].items() if size > 1)}
+
+
+def test_totals_follow_from_the_assumptions(plan):
+    assumed = [
+        "usd_per_hour=2",
+        "watts=500",
+        "power_overhead=1.2",
+        "kg_co2_per_kwh=0.1",
+        "purchase_usd=26280",
+    ]
+    assumed += ["upkeep=0", "usd_per_kwh=0.5"]
+    found = plan("llama3-8b", "--on", "h100:64", "--tokens", "1T", *(f"--assume={each}" for each in assumed))
+    hours = 64 * 24 * found["days"]
+    assert found["days"] * 86_400 * found["goodput"] == pytest.approx(1e12 / found["tokens_per_s"], rel=1e-4)
+    assert (found["cost_usd"], found["energy_mwh"]) == pytest.approx((2 * hours, 600e-6 * hours))
+    assert found["co2_tonnes"] == pytest.approx(0.1 * found["energy_mwh"])
+    assert found["usd_per_million_tokens"] == pytest.approx(found["cost_usd"] / 1e6)
+    assert found["checkpoint_gb"] == pytest.approx(12 * 8.03, rel=1e-3)
+    # Over three years the price is $1 an hour, and power $0.30.
+    assert found["owning"][0]["break_even_utilisation"] == pytest.approx(1 / (2 - 0.3))
+    assert found["assumptions"]["usd_per_hour"] == 2
+
+
+def test_llama_3_at_its_published_layout(plan):
+    found = plan(*LLAMA_3, "step.remat=full", "--on", "h100:16384", "--keep-layout", "--tokens", "15.6T")
+    assert found["failures"] / found["days"] == pytest.approx(419 / 54, rel=0.01)
+    assert found["goodput"] > 0.9
+    assert found["step_parts_seconds"]["bubble"] > 0
+
+
+def test_palm_at_its_published_layout(plan):
+    found = plan("palm-540b", "--on", "v4:6144", "--keep-layout", "--tokens", "780B")
+    assert found["mfu"] == pytest.approx(0.462, rel=0.1)
+
+
+def test_printed_overrides_can_be_pasted_and_mean_what_was_shown(plan, capsys):
+    run(["plan", "mixtral-8x7b", "--on", "v5p:64"])
+    lines = [line.split("GiB") for line in capsys.readouterr().out.splitlines() if "mesh={" in line]
+    assert len(lines) == 5
+    for figures, overrides in lines:
+        pasted = plan("mixtral-8x7b", *shlex.split(overrides), "--on", "v5p:64", "--keep-layout")
+        assert figures.split() == [f"{pasted['mfu']:.1%}", f"{pasted['memory_gib']:.1f}"]
+        assert pasted["fits"]
+
+
+def test_a_layout_that_does_not_fit_is_judged_not_refused(plan):
+    assert not plan("llama3-70b", "mesh={data: 64}", "--on", "h100:64", "--keep-layout")["fits"]
+
+
+def test_hardware_is_compared_and_unknown_figures_are_asked_for(plan, capsys):
+    words = ["llama3-8b", "--on", "h100:64", "--on", "v6e:64", "--tokens", "100B"]
+    gpu, tpu = plan(*words)
+    assert (gpu["on"], tpu["on"], tpu["energy_mwh"]) == ("h100:64", "v6e:64", None)
+    run(["plan", *words])
+    text = capsys.readouterr().out
+    assert text.split()[:2] == ["h100:64", "v6e:64"]
+    assert "For energy on v6e, give --assume watts=NUMBER." in text
+    assert "of 2025" in text
+
+
+def test_a_deadline_gives_the_fewest_chips_that_meet_it(plan, refusal):
+    words = ["llama3-8b", "--tokens", "200B", "--deadline", "10d"]
+    found = plan(*words, "--on", "h100")
+    assert found["days"] <= 10
+    assert "The quickest is" in refusal(*words, "--on", f"h100:{found['chips'] - 1}")
+    assert "The cheapest is" in refusal(*words, "--on", "h100:128", "--budget", "1k")
+    assert plan("llama3-8b", "--tokens", "200B", "--budget", "100k", "--on", "h100")["cost_usd"] <= 1e5
+
+
+def test_a_model_that_fits_nowhere_is_told_how_many_chips_it_needs(plan, refusal):
+    needed = refusal("llama3-70b", "--on", "h100:8").split("--on ")[1].rstrip(".\n")
+    assert plan("llama3-70b", "--on", needed)["fits"]
+
+
+def test_a_hundred_thousand_chips_are_planned_without_jax(tmp_path):
+    (tmp_path / "jax.py").write_text("raise SystemExit('imported JAX')")
+    done = meshrun("plan", "llama3-405b", "--on", "h100:100000", env={"PYTHONPATH": str(tmp_path)})
+    assert "That changes what the model learns." in " ".join(done.stdout.split())
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--on h10:8", "Did you mean h100?"),
+        ("--on v5e:24", "The nearest are v5e:16 and v5e:32"),
+        ("--on h100:12", "The nearest are h100:8 and h100:16"),
+        ("--on h100", "such as h100:512"),
+        ("--on h100:1000000", "up to 999,999"),
+        ("--on cerebras:4", "JAX has no back end for cerebras-cs-2"),
+        ("--on mi300x:64", "No network_gbit_per_s is known for mi300x. Give it"),
+        ("--on h100:8 --assume wats=3", "Did you mean watts?"),
+        ("--on h100:8 --assume watts=nan", "watts"),
+        ("--on h100:8 --tokens lots", "write it as 15T"),
+        ("--on h100:8 --hardware absent.yaml", "Cannot read absent.yaml"),
+        ("--on h100:8 --calibrate absent.json", "absent.json"),
+        ("model.vocab_size=null --on h100:8", "opens no tokenizer"),
+    ],
+)
+def test_bad_input_gets_one_message(refusal, words, message):
+    assert message in refusal("llama3-8b", *words.split())
