@@ -3,9 +3,12 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import ROOT
 
 
+@pytest.mark.slow
 def test_the_accelerator_benchmark_runs_on_a_cpu():
     command = [sys.executable, ROOT / "benchmarks/accelerator.py", "--tiny", "step.precision=bf16"]
     output = subprocess.check_output(command, text=True)

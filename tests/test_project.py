@@ -58,14 +58,8 @@ def test_a_notebook_runs(notebook, tmp_path, monkeypatch):
     assert any(cell.get("outputs") for cell in client.nb.cells)
 
 
-@pytest.mark.parametrize(
-    "way",
-    [
-        "wheel, tested versions",
-        pytest.param("git, newest versions", marks=pytest.mark.slow),
-        pytest.param("wheel, oldest JAX", marks=pytest.mark.slow),
-    ],
-)
+@pytest.mark.parametrize("way", ["wheel, tested versions", "git, newest versions", "wheel, oldest JAX"])
+@pytest.mark.slow
 def test_an_installed_package_trains_and_resumes_from_an_empty_folder(way, tmp_path):
     def run(*command, cwd=tmp_path):
         return subprocess.run(command, cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout

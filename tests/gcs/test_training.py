@@ -25,6 +25,7 @@ def meshrun(*arguments):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_a_run_with_everything_in_a_bucket_equals_a_local_one(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XLA_FLAGS", "")  # One device, whatever the other tests simulate.

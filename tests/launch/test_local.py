@@ -20,6 +20,7 @@ def status(run):
     return json.loads(meshrun("status", run, "--json").stdout)
 
 
+@pytest.mark.slow
 def test_a_job_is_watched_and_stopped_from_another_terminal(tmp_path):
     run = tmp_path / "50% $(of) it's"
     words = [*LOCAL, f"run.dir={run.name}", "run.steps=1000000", "checkpoint.every=5"]

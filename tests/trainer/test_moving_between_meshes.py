@@ -19,17 +19,12 @@ EVERY_MIX = [["mesh={" + ", ".join(f"{axis}: 2" for axis in mix) + "}"] for mix 
 @pytest.mark.parametrize(
     ("family", "optimizer", "tour"),
     [
-        ("gpt2", "adamw", QUICK[:1]),
-        pytest.param("gpt2", "adamw", QUICK, marks=pytest.mark.slow),
-        pytest.param("mixtral", "adamw", EVERY_MIX, marks=pytest.mark.slow),
-        *(
-            pytest.param(family, name, QUICK, marks=pytest.mark.slow)
-            for family in MODELS
-            for name in ("adafactor", "muon")
-            if family != "gpt2"
-        ),
+        ("gpt2", "adamw", QUICK),
+        ("mixtral", "adamw", EVERY_MIX),
+        *((family, name, QUICK) for family in MODELS for name in ("adafactor", "muon") if family != "gpt2"),
     ],
 )
+@pytest.mark.slow
 def test_a_tour_of_meshes(family, optimizer, tour, tmp_path, monkeypatch):
     everything = jax.devices()
 

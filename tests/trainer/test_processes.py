@@ -90,6 +90,7 @@ def test_a_signal_saves_and_exits_75(endless, tmp_path, number):
     assert kept_steps(tmp_path)[-1] == events(tmp_path, "stop")[0]["step"] == len(losses(tmp_path))
 
 
+@pytest.mark.slow
 def test_two_processes_survive_a_sigterm_to_one_and_a_kill_of_one(endless, alone, tmp_path):
     launcher = endless(*LOCAL, "2")
     worker(launcher, 1).terminate()

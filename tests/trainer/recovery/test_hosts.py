@@ -47,6 +47,7 @@ def launch(folder, *more):
     return meshrun(*local, *KEYS, "run.dir=run", *more, cwd=folder).stderr
 
 
+@pytest.mark.slow
 def test_a_slow_host_is_named_and_a_stuck_one_is_restarted(sabotage, undisturbed, tmp_path):
     sabotage('time.sleep(600 if index == 25 and first_time("stuck") else 0.15 * (index < 25))')
     said, run = launch(tmp_path, "recovery.hang_seconds=3"), tmp_path / "run"
