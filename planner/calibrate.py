@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Iterable
-from fnmatch import fnmatchcase
 from typing import Any
 
 from ..configs import InputError, RunConfig
@@ -15,7 +14,7 @@ from .search import as_configured
 
 
 def is_of_kind(chip: Chip, kind: str) -> bool:
-    return not chip.kinds or any(fnmatchcase(kind, pattern) for pattern in chip.kinds)
+    return not chip.kinds or chip.matches(kind)
 
 
 def after_doctor(chip: Chip, report: dict[str, Any]) -> Chip:

@@ -102,6 +102,9 @@ class Chip(Section):
         """In 16 bits, the usual yardstick of MFU whatever the run's precision."""
         return self.tflops.get("bf16") or self.tflops.get("fp16") or self.need("tflops.bf16")
 
+    def matches(self, device_kind: str) -> bool:
+        return any(fnmatchcase(device_kind, pattern) for pattern in self.kinds)
+
     def need(self, key: str) -> float:
         if (figure := getattr(self, key, None)) is None:
             absent = "" if self.jax else f"JAX has no back end for {self.name}, so meshrun cannot run on it. "
@@ -155,8 +158,7 @@ def chip_named(name: str, chips: Catalogue) -> Chip:
 
 
 def find_chip(device_kind: str) -> Chip | None:
-    known = (chip for chip in catalogue().values() if any(fnmatchcase(device_kind, k) for k in chip.kinds))
-    return next(known, None)
+    return next((chip for chip in catalogue().values() if chip.matches(device_kind)), None)
 
 
 def peak_flops(device_kind: str) -> float | None:

@@ -11,6 +11,7 @@ MARGIN = 1.15
 # A TPU's runtime keeps a little, and on other chips meshrun lets XLA take nine tenths.
 _USABLE_ON_TPUS, _USABLE = 0.97, 0.9
 _MOMENTS = {"adamw": 2, "muon": 1, "sgd": 1, "adafactor": 0}
+# As in models/kernels/cross_entropy.py for a TPU, and sharding/vocabulary.py. Both import JAX.
 _LOGITS_AT_ONCE, _MOST_GATHERED = 2**26, 2**27
 
 

@@ -4,10 +4,11 @@ import time
 from typing import Any
 
 from ..configs import RunConfig
+from ..planner.memory import GIB
 from ..planner.slices import TpuCluster
 from ..sharding.absent_tpus import absent_tpus
 from ..sharding.collectives import find_collectives
-from .memory import GIB, bytes_wanted, explain_shortage, is_out_of_memory, state_bytes
+from .memory import bytes_wanted, explain_shortage, is_out_of_memory, state_bytes
 from .program import Program
 
 

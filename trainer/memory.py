@@ -9,9 +9,9 @@ import jax
 from jaxtyping import PyTree
 
 from ..configs import InputError
+from ..planner.memory import GIB
 from .program import Program
 
-GIB = 2**30
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
 
