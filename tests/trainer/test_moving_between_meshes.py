@@ -6,7 +6,7 @@ import pytest
 
 from meshrun.trainer import train
 from tests.sharding.test_layouts import MIXES, MODELS, model_keys
-from tests.support import assert_trees_close, tiny
+from tests.support import assert_trees_close, tiny, write_records
 
 QUICK = [
     ["mesh={data: 2, stage: 2, expert: 2}", "step={interleave: 2, shard_optimizer: true}"],
@@ -14,6 +14,11 @@ QUICK = [
     ["mesh={fsdp: 2, context: 2}"],
 ]
 EVERY_MIX = [["mesh={" + ", ".join(f"{axis}: 2" for axis in mix) + "}"] for mix in MIXES]
+
+RECORDS = {
+    "sft": [{"prompt": f"{n}+{n}=", "completion": str(2 * n)} for n in range(64)],
+    "dpo": [{"prompt": f"{n}+{n}=", "chosen": str(2 * n), "rejected": str(n + 100)} for n in range(64)],
+}
 
 
 @pytest.mark.parametrize(
@@ -26,14 +31,15 @@ EVERY_MIX = [["mesh={" + ", ".join(f"{axis}: 2" for axis in mix) + "}"] for mix 
 )
 @pytest.mark.slow
 def test_a_tour_of_meshes(family, optimizer, tour, tmp_path, monkeypatch):
-    everything = jax.devices()
+    everything, keys = jax.devices(), model_keys(family)
+    for task, records in RECORDS.items():
+        if f"task.name={task}" in keys:
+            keys.append(f"data.train={write_records(tmp_path / 'records.jsonl', records)}")
 
     def run(folder, steps, *overrides):
         # A large epsilon, because Adam blows rounding errors up where a gradient is zero, as a key's bias has.
         rule = f"optimizer={{name: {optimizer}, lr: 0.01, eps: 1e-4, warmup_steps: 0, schedule: constant}}"
-        config = tiny(
-            *model_keys(family), rule, f"run.dir={tmp_path / folder}", f"run.steps={steps}", *overrides
-        )
+        config = tiny(*keys, rule, f"run.dir={tmp_path / folder}", f"run.steps={steps}", *overrides)
         monkeypatch.setattr(jax, "devices", lambda *_: everything[: config.mesh.stated_devices])
         return train(config)
 
