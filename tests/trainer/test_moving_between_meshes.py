@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 import pytest
+from PIL import Image
 
 from meshrun.trainer import train
 from tests.sharding.test_layouts import MIXES, MODELS, model_keys
@@ -21,6 +22,18 @@ RECORDS = {
 }
 
 
+def data_keys(family, folder):
+    """For the tasks that cannot train on synthetic tokens."""
+    if family == "vit":
+        pictures = np.random.default_rng(0).integers(256, size=(48, 8, 8, 3), dtype=np.uint8)
+        for n, pixels in enumerate(pictures):
+            (label := folder / "images" / "abc"[n % 3]).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(pixels).save(label / f"{n}.png")
+        return [f"data.train={folder / 'images'}"]
+    tasks = (task for task in RECORDS if f"task.name={task}" in MODELS[family])
+    return [f"data.train={write_records(folder / 'records.jsonl', RECORDS[task])}" for task in tasks]
+
+
 @pytest.mark.parametrize(
     ("family", "optimizer", "tour"),
     [
@@ -31,10 +44,7 @@ RECORDS = {
 )
 @pytest.mark.slow
 def test_a_tour_of_meshes(family, optimizer, tour, tmp_path, monkeypatch):
-    everything, keys = jax.devices(), model_keys(family)
-    for task, records in RECORDS.items():
-        if f"task.name={task}" in keys:
-            keys.append(f"data.train={write_records(tmp_path / 'records.jsonl', records)}")
+    everything, keys = jax.devices(), [*model_keys(family), *data_keys(family, tmp_path)]
 
     def run(folder, steps, *overrides):
         # A large epsilon, because Adam blows rounding errors up where a gradient is zero, as a key's bias has.
