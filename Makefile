@@ -44,7 +44,7 @@ $(BIN)/uv:
 
 # libtpu exists for Linux only, and not every index serves it.
 .venv/installed-dev: .venv/installed
-	$(INSTALL) --editable ".[quantise]" --group dev
+	$(INSTALL) --editable ".[quantise,notebook,tensorboard,wandb]" --group dev
 	$(INSTALL) --editable ".[tpu]" || echo "libtpu could not be installed: the TPU compiler's tests will be skipped."
 	touch $@
 

@@ -5,8 +5,9 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
-from .section import Count, Positive, Section, Size, Text
+from .section import Count, NonNegative, Positive, Section, Size, Text
 
+MOST_PROFILED_STEPS = 100  # A trace is held in memory until it ends.
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 _DURATION = re.compile(r"(\d+(?:\.\d+)?)([smh])")
 
@@ -94,3 +95,25 @@ class LogConfig(Section):
 
     every: Size = 10
     """Steps between lines of `metrics.jsonl`. The loop waits for the device only at these."""
+    tensorboard: bool = False
+    """Also writes the metrics to `tensorboard/` in the run folder. Needs the `tensorboard` extra."""
+    wandb: Text | None = None
+    """Also sends them to this Weights & Biases `PROJECT` or `ENTITY/PROJECT`. Needs the `wandb` extra."""
+    usd_per_hour: NonNegative | None = None
+    """The rent of one chip, for `cost_usd`. By default the hardware catalogue's."""
+    profile: tuple[Size, Size] | None = None
+    """The first and the last step to profile, as in `[20, 24]`."""
+
+    @field_validator("profile", mode="before")
+    @classmethod
+    def _two_steps(cls, steps: Any) -> Any:
+        if steps is not None and not (isinstance(steps, list | tuple) and len(steps) == 2):
+            raise ValueError(f"{steps!r} is not a first and a last step. Write them as [20, 24]")
+        return steps
+
+    @field_validator("profile")
+    @classmethod
+    def _a_few_steps(cls, steps: tuple[int, int] | None) -> tuple[int, int] | None:
+        if steps and not 0 <= steps[1] - steps[0] < MOST_PROFILED_STEPS:
+            raise ValueError(f"name the first and the last of 1 to {MOST_PROFILED_STEPS} steps, as in [20, 24]")
+        return steps

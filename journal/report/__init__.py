@@ -1,0 +1,1 @@
+"""`meshrun report`: runs as one HTML page."""
