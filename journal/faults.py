@@ -27,7 +27,7 @@ class Fault(NamedTuple):
 
 def without_secrets(text: str) -> str:
     """A library's error may quote the token that it was refused with."""
-    for name in {"HF_TOKEN", *os.environ.get("MESHRUN_SECRETS", "").split()}:
+    for name in {"HF_TOKEN", "WANDB_API_KEY", *os.environ.get("MESHRUN_SECRETS", "").split()}:
         text = text.replace(value, f"${name}") if (value := os.environ.get(name)) else text
     return text
 
