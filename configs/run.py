@@ -115,5 +115,7 @@ class LogConfig(Section):
     @classmethod
     def _a_few_steps(cls, steps: tuple[int, int] | None) -> tuple[int, int] | None:
         if steps and not 0 <= steps[1] - steps[0] < MOST_PROFILED_STEPS:
-            raise ValueError(f"name the first and the last of 1 to {MOST_PROFILED_STEPS} steps, as in [20, 24]")
+            raise ValueError(
+                f"name the first and the last of 1 to {MOST_PROFILED_STEPS} steps, as in [20, 24]"
+            )
         return steps
