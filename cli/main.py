@@ -10,10 +10,38 @@ from typing import NoReturn
 from ..configs.errors import Exit, InputError, RunError
 from ..journal.faults import without_secrets
 from ..trainer import Stopped, hosts
-from . import agent, compile, config, data, doctor, evaluate, export, launch, plan, sample, train, watch
+from . import (
+    agent,
+    compile,
+    config,
+    data,
+    doctor,
+    evaluate,
+    export,
+    launch,
+    plan,
+    report,
+    sample,
+    train,
+    watch,
+)
 from .arguments import Parser, parse
 
-COMMANDS = (train, config, data, evaluate, sample, export, plan, compile, launch, watch, doctor, agent)
+COMMANDS = (
+    train,
+    config,
+    data,
+    evaluate,
+    sample,
+    export,
+    plan,
+    compile,
+    launch,
+    watch,
+    report,
+    doctor,
+    agent,
+)
 
 
 def build_parser() -> argparse.ArgumentParser:
