@@ -5,8 +5,9 @@ import time
 from collections.abc import Callable
 from typing import Self
 
+from ...configs import RunConfig
 from ...configs.errors import InputError
-from ...configs.run import LogConfig, RunConfig
+from ...configs.run import LogConfig
 from ..folder import RunFolder
 from ..lines import Row
 from .relay import Relay
@@ -31,9 +32,9 @@ class Trackers:
     def __init__(self, folder: RunFolder, config: RunConfig, complain: Callable[[str], None]) -> None:
         self._relays: list[Relay] = []
         if config.log.tensorboard:
-            self._relays.append(Relay("TensorBoard", lambda: EventFiles(folder), folder, complain))
+            self._relays.append(Relay("TensorBoard", EventFiles(folder), folder, complain))
         if config.log.wandb:
-            self._relays.append(Relay("Weights & Biases", lambda: WandbRun(folder, config), folder, complain))
+            self._relays.append(Relay("Weights & Biases", WandbRun(folder, config), folder, complain))
 
     def __enter__(self) -> Self:
         return self
@@ -48,8 +49,8 @@ class Trackers:
     def rewind(self, step: int) -> None:
         """The run goes on from this step. Call it after the journal's `rewind`, and before any row."""
         for relay in self._relays:
-            relay.rewind(step)
+            relay.inbox.put(step)
 
     def metrics(self, row: Row) -> None:
         for relay in self._relays:
-            relay.metrics(row)
+            relay.inbox.put(dict(row))

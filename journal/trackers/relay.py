@@ -1,13 +1,14 @@
 """A thread between the training loop and one tracker, so that the loop never waits for it or sees it fail.
 
-The journal is the record. Whatever a tracker has missed, to a kill, a failure or a full queue, is read from there.
+The journal is the record. Whatever a tracker has missed, to a kill or a failure, is read from there.
 """
 
 import contextlib
 import itertools
 import math
+import queue
 import threading
-from collections import deque
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -17,7 +18,6 @@ from ..lines import Row
 
 type Point = tuple[int, dict[str, float]]
 
-QUEUE_ROWS = 10_000
 RETRY_SECONDS = 30.0
 _LONGEST_RETRY_SECONDS = 1800.0
 _BATCH_ROWS = 500
@@ -33,96 +33,70 @@ class Tracker(Protocol):
     def finish(self, failed: bool) -> None: ...
 
     def drop(self) -> None:
-        """Lets go at once, also while another thread is in one of the other methods."""
+        """Lets go at once, also while another thread is in another method. A `rewind` begins anew."""
 
 
 class Relay:
     def __init__(
-        self, name: str, make: Callable[[], Tracker], folder: RunFolder, complain: Callable[[str], None]
+        self, name: str, tracker: Tracker, folder: RunFolder, complain: Callable[[str], None]
     ) -> None:
-        self._name, self._make, self._folder, self._complain = name, make, folder, complain
-        self._tracker: Tracker | None = None
-        self._rows: deque[Row] = deque(maxlen=QUEUE_ROWS)
-        self._step = 0
-        self._back_to: int | None = None  # Set while the tracker must be brought in line with the journal.
-        self._ending = self._failed = self._told = False
-        self._changed = threading.Condition()
+        self._name, self._tracker, self._folder, self._complain = name, tracker, folder, complain
+        # A row, a step to go back to, or None for the end.
+        self.inbox: queue.SimpleQueue[Row | int | None] = queue.SimpleQueue()
+        self._failed = self._told = self._given_up = False
         self._thread = threading.Thread(target=self._run, name=name, daemon=True)
         self._thread.start()
 
-    def rewind(self, step: int) -> None:
-        with self._changed:
-            self._step = step
-            self._rows.clear()
-            self._catch_up_from(step)
-            self._changed.notify()
-
-    def metrics(self, row: Row) -> None:
-        with self._changed:
-            if len(self._rows) == self._rows.maxlen:
-                self._catch_up_from(self._step)
-            self._rows.append(dict(row))
-            self._step = row["step"]
-            self._changed.notify()
-
     def end(self, failed: bool) -> None:
-        with self._changed:
-            self._ending, self._failed = True, failed
-            self._changed.notify()
+        self._failed = failed
+        self.inbox.put(None)
 
     def wait(self, seconds: float) -> None:
         self._thread.join(seconds)
         if self._thread.is_alive():
+            self._given_up = True
             self._tell("it did not answer in time. The run's next start sends what is missing.")
-            self._drop()
+        self._tracker.drop()
 
     def _run(self) -> None:
-        pause = RETRY_SECONDS
-        while True:
+        rows: list[Row] = []
+        step, ending, retry_at, pause = 0, False, 0.0, RETRY_SECONDS
+        rewinds: list[
+            int
+        ] = []  # Any of them means that the tracker must be brought in line with the journal.
+        while not ending and not self._given_up:
+            match self.inbox.get():
+                case None:
+                    ending = True
+                case dict(row):
+                    step = row["step"]
+                    rows.append(row)
+                case step:
+                    rows.clear()
+                    rewinds.append(step)
+            if not ending and (not self.inbox.empty() or time.monotonic() < retry_at):
+                continue
             try:
-                return self._serve()
+                self._send(self._missing(min(rewinds), step, rows) if rewinds else rows)
+                if ending:
+                    self._tracker.finish(self._failed)
+                rewinds.clear()
             except Exception as error:
                 self._tell(f"{str(error).strip().rstrip('.') or repr(error)}. Training is not affected.")
-            finally:
-                self._drop()
-            with self._changed:
-                if self._changed.wait_for(lambda: self._ending, pause):
-                    return
-            pause = min(2 * pause, _LONGEST_RETRY_SECONDS)
+                self._tracker.drop()
+                rewinds.append(step)
+                retry_at, pause = time.monotonic() + pause, min(2 * pause, _LONGEST_RETRY_SECONDS)
+            rows.clear()
 
-    def _serve(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._rows or self._back_to is not None or self._ending)
-                rows, step, back_to, self._back_to = list(self._rows), self._step, self._back_to, None
-                self._rows.clear()
-            if not rows and back_to is None:
-                return self._tracker.finish(self._failed) if self._tracker else None
-            try:
-                self._send(rows, step, back_to)
-            except Exception:
-                with self._changed:
-                    self._catch_up_from(step if back_to is None else back_to)
-                raise
+    def _missing(self, back_to: int, step: int, rows: list[Row]) -> list[Row]:
+        has = self._tracker.rewind(back_to)
+        # On gs:// the journal's newest rows may not be readable yet.
+        known = {row["step"]: row for row in (*self._folder.metrics(), *rows)}
+        return [known[n] for n in sorted(known) if has < n <= step]
 
-    def _send(self, rows: list[Row], step: int, back_to: int | None) -> None:
-        tracker = self._tracker = self._tracker or self._make()
-        if back_to is not None:
-            has = tracker.rewind(back_to)
-            # On gs:// the journal's newest rows may not be readable yet.
-            known = {row["step"]: row for row in (*self._folder.metrics(), *rows)}
-            rows = [known[n] for n in sorted(known) if has < n <= step]
+    def _send(self, rows: list[Row]) -> None:
         for batch in itertools.batched(rows, _BATCH_ROWS):
-            tracker.write([_point(row) for row in batch])
-
-    def _catch_up_from(self, step: int) -> None:
-        self._back_to = step if self._back_to is None else min(self._back_to, step)
-
-    def _drop(self) -> None:
-        tracker, self._tracker = self._tracker, None
-        if tracker:
-            with contextlib.suppress(Exception):
-                tracker.drop()
+            self._tracker.write([_point(row) for row in batch])
 
     def _tell(self, trouble: str) -> None:
         told, self._told = self._told, True

@@ -72,22 +72,26 @@ def _summary(point: Point) -> bytes:
 
 def _record(**fields: Any) -> bytes:
     from tensorboardX.proto.event_pb2 import Event  # pyright: ignore[reportAttributeAccessIssue]
+
+    return _framed(Event(wall_time=time.time(), **fields).SerializeToString())
+
+
+def _framed(event: bytes) -> bytes:
     from tensorboardX.record_writer import masked_crc32c
 
-    event = Event(wall_time=time.time(), **fields).SerializeToString()
     header = _HEADER.pack(len(event), masked_crc32c(struct.pack("<Q", len(event))))
     return header + event + _FOOTER.pack(masked_crc32c(event))
 
 
 def _last_step(path: Path) -> int | None:
-    """The step up to which the curves stand at the file's end, which a kill or a full disk may have torn."""
+    """The step up to which the curves stand at the file's end, which a kill or a power cut may have torn."""
     from tensorboardX.proto.event_pb2 import Event  # pyright: ignore[reportAttributeAccessIssue]
 
-    data, start, last = path.read_bytes(), 0, b""
-    while (body := start + _HEADER.size) <= len(data):
-        size, _ = _HEADER.unpack_from(data, start)
-        if not size or (start := body + size + _FOOTER.size) > len(data):
-            break
-        last = data[body : body + size]
-    event = Event.FromString(last)
-    return event.step - event.HasField("session_log") if event.step else None
+    data, start, records = path.read_bytes(), 0, []
+    while start + _HEADER.size <= len(data) and (size := _HEADER.unpack_from(data, start)[0]):
+        records.append(data[start : (start := start + _HEADER.size + size + _FOOTER.size)])
+    for record in reversed(records):
+        if record == _framed(body := record[_HEADER.size : -_FOOTER.size]):
+            event = Event.FromString(body)
+            return event.step - event.HasField("session_log") if event.step else None
+    return None

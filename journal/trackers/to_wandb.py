@@ -13,8 +13,8 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from ...configs import RunConfig
 from ...configs.paths import user_cache
-from ...configs.run import RunConfig
 from ...configs.storage import fresh, write_atomically
 from ..folder import RunFolder
 from .relay import Point
@@ -22,27 +22,12 @@ from .relay import Point
 
 class WandbRun:
     def __init__(self, folder: RunFolder, config: RunConfig) -> None:
-        entity, _, project = str(config.log.wandb).rpartition("/")
-        self._options = {
-            "entity": entity or None,
-            "project": project,
-            "id": _run_id(folder),
-            "name": os.environ.get("WANDB_NAME") or folder.path.name,
-            "config": config.model_dump(mode="json"),
-            # Its debug logs may quote the key, so they stay out of the run folder, which may be the working one.
-            "dir": os.environ.get("WANDB_DIR") or str(user_cache()),
-        }
-        self._step: int | None = None
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", Path(__file__).with_name("wandb_process.py"), str(os.getpid())],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            start_new_session=True,  # Out of Ctrl-C's reach, and with no terminal to prompt on.
-        )
+        self._folder, self._config = folder, config
+        self._process: subprocess.Popen[bytes] | None = None
+        self._step = 0
 
     def rewind(self, step: int) -> int:
-        self._step = min(step, self._ask("start", self._options) if self._step is None else self._step)
+        self._step = min(step, self._step if self._process else self._start())
         return self._step
 
     def write(self, points: list[Point]) -> None:
@@ -50,21 +35,46 @@ class WandbRun:
         self._step = points[-1][0]
 
     def finish(self, failed: bool) -> None:
-        self._ask("finish", int(failed))
+        if self._process:
+            self._ask("finish", int(failed))
 
     def drop(self) -> None:
-        with self._process:
-            self._process.kill()
+        process, self._process = self._process, None
+        if process:
+            with contextlib.suppress(OSError), process:
+                process.kill()
+
+    def _start(self) -> int:
+        entity, _, project = str(self._config.log.wandb).rpartition("/")
+        options = {
+            "entity": entity or None,
+            "project": project,
+            "id": _run_id(self._folder),
+            "name": os.environ.get("WANDB_NAME") or self._folder.path.name,
+            "config": self._config.model_dump(mode="json"),
+            # Its debug logs may quote the key, so they stay out of the run folder, which may be the working one.
+            "dir": os.environ.get("WANDB_DIR") or str(user_cache()),
+        }
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", Path(__file__).with_name("wandb_process.py"), str(os.getpid())],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,  # Out of Ctrl-C's reach, and with no terminal to prompt on.
+        )
+        return self._ask("start", options)
 
     def _ask(self, request: str, argument: Any) -> Any:
-        requests, answers = self._process.stdin, self._process.stdout
+        process = self._process
+        assert process
+        requests, answers = process.stdin, process.stdout
         assert requests
         assert answers
         with contextlib.suppress(BrokenPipeError):
             requests.write(json.dumps([request, argument]).encode() + b"\n")
             requests.flush()
         if not (line := answers.readline()):
-            raise RuntimeError(f"its process ended with status {self._process.wait()}")
+            raise RuntimeError(f"its process ended with status {process.wait()}")
         error, answer = json.loads(line)
         if error:
             raise RuntimeError(error)

@@ -11,22 +11,41 @@ from typing import Any
 
 class Client:
     def start(self, options: dict[str, Any]) -> int:
-        """Returns the step that was logged last."""
+        """Returns the step up to which the server has the rows."""
         import wandb
 
-        # The machine's statistics would be those of one host, and collecting them asks metadata services.
-        settings = wandb.Settings(console="off", x_disable_stats=True, x_disable_meta=True, save_code=False)
-        self._run = wandb.init(**options, resume="allow", allow_val_change=True, settings=settings)
+        self._stopped = threading.Event()
+        settings = wandb.Settings(
+            console="off",
+            # These would describe this script and this one host, and collecting them asks metadata services.
+            x_disable_stats=True,
+            x_disable_meta=True,
+            save_code=False,
+            # Otherwise one refused upload ends all later ones, and nobody is told.
+            stop_on_fatal_error=True,
+            stop_fn=self._stopped.set,
+        )
+        try:
+            self._run = wandb.init(**options, resume="allow", allow_val_change=True, settings=settings)
+        except Exception as error:
+            key = wandb.setup().settings.api_key  # The trainer does not know one that `wandb login` stored.
+            raise RuntimeError(str(error).replace(key, "$WANDB_API_KEY") if key else error) from None
         # W&B drops a row whose own step is not the highest so far, so ours is a metric, and every chart's axis.
         self._run.define_metric("step")
         self._run.define_metric("*", step_metric="step")
-        return int(self._run.summary.get("step", 0))
+        self._step = int(self._run.summary.get("step", 0))
+        # The summary can be uploaded ahead of its row, so after a kill that row may be missing.
+        return self._step if self._run.summary.get("closed_at_step") == self._step else max(self._step - 1, 0)
 
-    def log(self, rows: list[dict[str, float]]) -> None:
+    def log(self, rows: list[dict[str, Any]]) -> None:
+        if self._stopped.is_set():
+            raise RuntimeError("the server refused an upload, or the run was stopped on its page")
         for row in rows:
             self._run.log(row)
+            self._step = row["step"]
 
     def finish(self, status: int) -> None:
+        self._run.summary["closed_at_step"] = self._step
         self._run.finish(status)
 
 

@@ -3,8 +3,7 @@
 import contextlib
 import os
 import statistics
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 
@@ -13,61 +12,38 @@ class GpuMeter:
 
     def __init__(self, ordinals: Sequence[int]) -> None:
         self._nvml: Any = None
-        self._gpus: list[_Gpu] = []
+        self._gpus: list[Any] = []
         with contextlib.suppress(Exception):
             import pynvml
 
             pynvml.nvmlInit()
             self._nvml = pynvml
-            self._gpus = [_Gpu(pynvml, _handle(pynvml, ordinal)) for ordinal in ordinals]
+            self._gpus = [_handle(pynvml, ordinal) for ordinal in ordinals]
+        self._first_joules = self._means().get("gpu_joules")
 
     def read(self) -> dict[str, float]:
-        """Means over the GPUs, of what all of them support. `gpu_joules` counts from the meter's making."""
-        with contextlib.suppress(Exception):
-            readings = [gpu.read() for gpu in self._gpus]
-            columns = {name: [reading[name] for reading in readings] for name in readings[0]}
-            return {name: statistics.fmean(values) for name, values in columns.items() if None not in values}
-        return {}
+        """Means over the GPUs, of what all of them can tell. `gpu_joules` counts from the meter's making."""
+        means = self._means()
+        joules = means.pop("gpu_joules", None)
+        if joules is not None and self._first_joules is not None:
+            means["gpu_joules"] = joules - self._first_joules
+        return means
 
     def close(self) -> None:
         nvml, self._nvml, self._gpus = self._nvml, None, []
         with contextlib.suppress(Exception):
             nvml.nvmlShutdown()
 
-
-class _Gpu:
-    def __init__(self, nvml: Any, handle: Any) -> None:
-        self._nvml, self._handle = nvml, handle
-        self._first_millijoules = self._ask(nvml.nvmlDeviceGetTotalEnergyConsumption)
-        self._joules, self._watts, self._read_at = 0.0, self._power(), time.monotonic()
-
-    def read(self) -> dict[str, Any]:
-        rates, watts, now = (
-            self._ask(self._nvml.nvmlDeviceGetUtilizationRates),
-            self._power(),
-            time.monotonic(),
-        )
-        if self._first_millijoules is not None:
-            millijoules = self._nvml.nvmlDeviceGetTotalEnergyConsumption(self._handle)
-            self._joules = (millijoules - self._first_millijoules) / 1000
-        elif watts is not None and self._watts is not None:  # GPUs before Volta have no counter.
-            self._joules += (self._watts + watts) / 2 * (now - self._read_at)
-        self._watts, self._read_at = watts, now
-        return {
-            "gpu_utilisation": None if rates is None else rates.gpu / 100,
-            "gpu_watts": watts,
-            "gpu_joules": None if self._first_millijoules is None and watts is None else self._joules,
-        }
-
-    def _power(self) -> float | None:
-        milliwatts = self._ask(self._nvml.nvmlDeviceGetPowerUsage)
-        return None if milliwatts is None else milliwatts / 1000
-
-    def _ask(self, query: Callable[[Any], Any]) -> Any:
-        """None if the GPU or its driver cannot tell."""
-        with contextlib.suppress(self._nvml.NVMLError_NotSupported, self._nvml.NVMLError_FunctionNotFound):
-            return query(self._handle)
-        return None
+    def _means(self) -> dict[str, float]:
+        nvml, means = self._nvml, {}
+        for name, ask in {
+            "gpu_utilisation": lambda gpu: nvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100,
+            "gpu_watts": lambda gpu: nvml.nvmlDeviceGetPowerUsage(gpu) / 1000,
+            "gpu_joules": lambda gpu: nvml.nvmlDeviceGetTotalEnergyConsumption(gpu) / 1000,  # From Volta on.
+        }.items():
+            with contextlib.suppress(Exception):
+                means[name] = statistics.fmean(map(ask, self._gpus))
+        return means
 
 
 def _handle(nvml: Any, ordinal: int) -> Any:
