@@ -1,0 +1,114 @@
+"""What the report knows of a run, read from its folder."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...configs.errors import InputError
+from ...configs.paths import as_path
+from ...configs.yaml_text import parse_yaml
+from ..folder import RunFolder
+from ..ledger import read_ledger
+from ..lines import Row
+from .columns import read_columns
+from .curves import Array, Curve
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    name: str
+    config: dict[str, str]
+    """By dotted key."""
+    metrics: dict[str, Array]
+    """A value for each logged step, NaN where there is none."""
+    events: list[Row]
+    ledger: Row | None
+
+    @property
+    def steps(self) -> Array:
+        return self.metrics["step"]
+
+    @property
+    def first_step(self) -> int:
+        """A branch does not begin at 0."""
+        return next((event["step"] for event in self.events if event["event"] == "start"), 0)
+
+    @property
+    def last_step(self) -> int:
+        return int(self.steps[-1]) if len(self.steps) else self.first_step
+
+    def curve(self, metric: str) -> Curve:
+        values = self.metrics[metric]
+        known = np.isfinite(values)
+        return Curve(self.steps[known], values[known])
+
+    def last(self, metric: str) -> float | None:
+        values = self.curve(metric).y
+        return float(values[-1]) if len(values) else None
+
+    def rows_at(self, steps: Array) -> Array:
+        return np.searchsorted(self.steps, steps)
+
+    def seconds(self) -> Array:
+        """The wall time at each logged step or, where the run recorded none, the time spent in steps."""
+        each = np.diff(self.steps, prepend=self.first_step) * self.metrics["step_seconds"]
+        elapsed = self.metrics["elapsed_seconds"]
+        return np.where(np.isnan(elapsed), np.nancumsum(each), elapsed)
+
+
+def read_runs(paths: Sequence[str]) -> list[Run]:
+    unique = list(dict.fromkeys(os.fspath(as_path(path)) for path in paths))
+    return [_read(path, name) for path, name in zip(unique, _names(unique), strict=True)]
+
+
+def reason_of(error: Exception) -> str:
+    return getattr(error, "strerror", None) or " ".join(str(error).split())
+
+
+def _names(paths: list[str]) -> Iterator[str]:
+    """The shortest end of each path that no other shares."""
+    for path in paths:
+        parts, others = path.split("/"), set(paths) - {path}
+        ends = ("/".join(parts[start:]) for start in reversed(range(len(parts))))
+        yield next((end for end in ends if not any(other.endswith(f"/{end}") for other in others)), path)
+
+
+def _read(path: str, name: str) -> Run:
+    try:
+        folder = RunFolder(path)
+        if not folder.holds_run():
+            raise InputError(f"{path} holds no run (no config.yaml). Name the folder that run.dir named.")
+        config = parse_yaml(folder.config_path.read_bytes(), os.fspath(folder.config_path))
+        if not isinstance(config, dict) or not isinstance(config.get("run"), dict):
+            raise InputError(
+                f"{folder.config_path} is not a run's config. Name the folder that run.dir named."
+            )
+        return Run(
+            name, dict(_flat(config)), read_columns(folder.metrics_path), folder.events(), read_ledger(folder)
+        )
+    except InputError:
+        raise
+    except Exception as error:  # The errors of gcsfs and google-auth share no narrower base.
+        raise InputError(
+            f"Cannot read {path} ({reason_of(error)}). Check its files, and that you may read them."
+        ) from error
+
+
+def _flat(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
+    for key, value in section.items():
+        if isinstance(value, dict) and value:
+            yield from _flat(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", _as_text(value)
+
+
+def _as_text(value: Any) -> str:
+    match value:
+        case list():
+            return f"[{', '.join(map(_as_text, value))}]"
+        case dict():
+            return "{" + ", ".join(f"{key}: {_as_text(item)}" for key, item in value.items()) + "}"
+    return "null" if value is None else str(value)
