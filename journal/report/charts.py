@@ -23,7 +23,7 @@ _RED, _INK, _GRID = "#dc2626", "#334155", "#e9edf2"
 _MARKS = {
     "restart": {"symbol": "circle-open", "size": 15, "color": _INK, "line_width": 1.5},
     # Plotly's hover prefers the line under a mark larger than 6, so the outline makes up the size.
-    "fault": {"symbol": "x", "size": 6, "color": _RED, "line_color": _RED, "line_width": 2},
+    "fault": {"symbol": "circle", "size": 6, "color": _RED, "line_color": _RED, "line_width": 2},
     "not finite": {"symbol": "diamond-open", "size": 8, "color": _RED},
 }
 _PARTS = {
@@ -31,7 +31,7 @@ _PARTS = {
     **{"eval": "#a78bfa", "checks": "#67d4e4", "redone": "#f9883c", "downtime": _RED},
 }
 _FURTHER = {
-    "lr": ("Learning rate", ".2~e"),
+    "lr": ("Learning rate", ".3~g"),
     "mfu": ("Model FLOPs utilisation", ".1~%"),
     "memory_gib": ("Memory, GiB", ".3~f"),
     "data_wait_seconds": ("Wait for data, seconds a step", ".3~g"),
@@ -39,6 +39,7 @@ _FURTHER = {
     "gpu_watts": ("GPU power, watts", ",.0f"),
 }
 _MOST_IN_A_LABEL = 4
+_MOST_LARGE_MARKS = 10
 
 
 def colours_of(runs: Sequence[Run]) -> dict[Run, str]:
@@ -72,7 +73,7 @@ class Charts:
         return figure
 
     def gradient_norm(self) -> go.Figure:
-        return self._of_metric("grad_norm").update_yaxes(type="log", minorloglabels="complete")
+        return self._of_metric("grad_norm").update_yaxes(type="log", nticks=4, minorloglabels="complete")
 
     def speed(self) -> go.Figure:
         figure = self._of_metric("tokens_per_s").update_yaxes(rangemode="tozero")
@@ -106,7 +107,7 @@ class Charts:
             )
         figure.update_layout(barmode="stack", height=70 + 34 * len(ledgers), legend_traceorder="normal")
         figure.update_xaxes(range=[0, 1], tickformat=".0%", hoverformat=".1%")
-        return figure.update_yaxes(type="category", autorange="reversed", ticksuffix=" ")
+        return figure.update_yaxes(type="category", autorange="reversed")
 
     def further(self) -> dict[str, go.Figure]:
         figures = {
@@ -164,6 +165,7 @@ def _labels(run: Run) -> dict[str, dict[int, str]]:
 
 
 def _mark(figure: go.Figure, kind: str, curve: Curve, steps: Array, labels: list[str]) -> None:
+    small = {"size": _MARKS[kind]["size"] / 2, "line_width": 0.6}  # Or a crowd of them hides the curve.
     if len(curve.x) and len(steps):
         figure.add_scatter(
             x=steps,
@@ -173,8 +175,9 @@ def _mark(figure: go.Figure, kind: str, curve: Curve, steps: Array, labels: list
             legendrank=2000,  # After the runs.
             showlegend=not any(figure.select_traces({"mode": "markers", "name": kind})),
             mode="markers",
-            marker=_MARKS[kind],
+            marker=_MARKS[kind] | (small if len(steps) > _MOST_LARGE_MARKS else {}),
             zorder=1,
+            cliponaxis=False,
             hovertext=labels,
             hoverinfo="text",
         )
@@ -192,7 +195,7 @@ def _figure(unit: str = "step") -> go.Figure:
             "legend": {"orientation": "h", "x": 0, "y": 1, "yanchor": "bottom", "tracegroupgap": 0},
             "hoverlabel": {"namelength": -1, "align": "left"},
             "xaxis": axis | {"title": {"text": unit, "standoff": 6}, "hoverformat": ",.10~r"},
-            "yaxis": axis,
+            "yaxis": axis | {"ticklabelstandoff": 4},
         }
     )
 

@@ -1,6 +1,7 @@
 """What the report knows of a run, read from its folder."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -111,4 +112,6 @@ def _as_text(value: Any) -> str:
             return f"[{', '.join(map(_as_text, value))}]"
         case dict():
             return "{" + ", ".join(f"{key}: {_as_text(item)}" for key, item in value.items()) + "}"
+        case str() if re.fullmatch(r"\d+\.\d{15,}(e-\d+)?", value):
+            return f"{float(value):.12g}"  # A derived rate is stored as 0.0006000000000000001.
     return "null" if value is None else str(value)

@@ -37,7 +37,7 @@ def overview(runs: Sequence[Run]) -> Table:
             _number(run.last("eval_loss"), ".4f"),
             _duration(run.seconds()[-1]) + _star(run, -1) if len(run.steps) else UNKNOWN,
             _dollars(run.last("cost_usd")),
-            _number(run.last("energy_kwh"), ",.3f", " kWh"),
+            _number(energy := run.last("energy_kwh"), ",.0f" if (energy or 0) > 100 else ".3g", " kWh"),
             _number((run.ledger or {}).get("goodput"), ".0%"),
         ]
 
@@ -66,7 +66,7 @@ def to_target(runs: Sequence[Run], target: Target) -> Table:
     notes = [
         "At the first evaluation with that loss or less."
         if target.by_evaluation
-        else f"By the training loss, averaged over {target.window:,} steps, as not every run has an evaluation."
+        else f"By the {target.window:,}-step mean of the training loss, as not every run has an evaluation."
     ]
     if any(len(run.steps) and run.last("cost_usd") is None for run in runs):
         notes.append("A cost needs a price: set log.usd_per_hour for chips that the catalogue lacks.")

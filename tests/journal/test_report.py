@@ -116,7 +116,7 @@ def test_one_lucky_batch_does_not_reach_the_target(tmp_path):
     lucky = write_run(tmp_path / "a", [3] * 10 + [1] + [3] * 49 + [2] * 40)
     rows, notes = reached([lucky, write_run(tmp_path / "b", eval_loss=[1] * 4)], 2.0)
     assert rows[0] == ["650", "65,000", "21.7 min *", NONE]
-    assert "training loss, averaged over 50 steps" in notes
+    assert "50-step mean of the training loss" in notes
 
 
 def test_a_branch_is_timed_from_its_own_first_step(tmp_path):
@@ -187,10 +187,10 @@ def test_the_ledger_the_profile_and_the_meters_are_shown(tmp_path, report):
 
 
 def test_only_keys_that_differ_are_listed(tmp_path):
-    other = {"optimizer": {"lr": 0.003, "betas": [0.9, 0.95]}, "data": {"eval": None}}
+    other = {"optimizer": {"lr": 0.006 * 0.1, "betas": [0.9, 0.95]}, "data": {"eval": None}}
     runs = read_runs([write_run(tmp_path / "a"), write_run(tmp_path / "b", config=other)])
     assert tables.differences(runs).rows == [
-        ["optimizer.lr", "0.001", "0.003"],
+        ["optimizer.lr", "0.001", "0.0006"],
         ["optimizer.betas", NONE, "[0.9, 0.95]"],
     ]
 
