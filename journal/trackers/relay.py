@@ -56,7 +56,7 @@ class Relay:
         if self._thread.is_alive():
             self._given_up = True
             self._tell("it did not answer in time. The run's next start sends what is missing.")
-        self._tracker.drop()
+            self._tracker.drop()
 
     def _run(self) -> None:
         rows: list[Row] = []
@@ -87,6 +87,7 @@ class Relay:
                 rewinds.append(step)
                 retry_at, pause = time.monotonic() + pause, min(2 * pause, _LONGEST_RETRY_SECONDS)
             rows.clear()
+        self._tracker.drop()
 
     def _missing(self, back_to: int, step: int, rows: list[Row]) -> list[Row]:
         has = self._tracker.rewind(back_to)
