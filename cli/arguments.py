@@ -10,6 +10,8 @@ from ..launch.snapshot import SNAPSHOT_CONFIG
 
 type Commands = argparse._SubParsersAction
 
+MODEL_HELP = "a run folder, RUN/checkpoints/STEP, or a Hugging Face folder or name"
+
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, **options: Any) -> None:
@@ -55,12 +57,10 @@ def config_of(args: argparse.Namespace) -> RunConfig:
     return load_config(*split_words(args.words))
 
 
-def sized_config_of(args: argparse.Namespace) -> RunConfig:
-    """For the commands that open no data and no tokenizer."""
-    config = config_of(args)
-    if config.model.vocab_size is None and config.data.tokenizer != "bytes":
-        raise InputError("This command opens no tokenizer. State its size, as in model.vocab_size=32000.")
-    return config.with_keys("model", vocab_size=config.model.vocab_size or 256)
+def add_model(parser: Parser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    parser.add_argument("words", nargs="*", default=[], metavar="key=value", help="overrides of its config")
+    add_cpu_devices(parser)
 
 
 def add_cpu_devices(parser: Parser) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..configs.mesh import MeshConfig
 from ..planner.slices import parse_tpus
-from .arguments import Commands, add_command, add_config, at_least, sized_config_of
+from .arguments import Commands, add_command, add_config, at_least, config_of
 
 
 def add_to(commands: Commands) -> None:
@@ -21,7 +21,7 @@ def add_to(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Compile the training step for TPUs, without any, and print its memory and collectives."""
-    config, cluster = sized_config_of(args), parse_tpus(args.on, args.slices)
+    config, cluster = config_of(args).sized(), parse_tpus(args.on, args.slices)
     config.mesh_on(cluster.chips * cluster.chip.devices)
     os.environ["JAX_PLATFORMS"] = "cpu"  # Whatever accelerator is here may be busy training.
     from ..trainer.ahead import compile_report

@@ -4,9 +4,10 @@ import json
 from ..configs import InputError
 from ..corpus import open_eval
 from ..trainer import hosts
+from ..trainer.environment import simulate_cpu_devices
 from ..trainer.progress import say
-from .arguments import Commands, add_command
-from .saved_model import add_model, model_of
+from ..trainer.saved_model import open_model
+from .arguments import Commands, add_command, add_model
 
 
 def add_to(commands: Commands) -> None:
@@ -17,7 +18,8 @@ def add_to(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Measure a model's loss over all of data.eval."""
-    saved, config, tokenizer = model_of(args)
+    simulate_cpu_devices(args.cpu_devices)
+    saved, config, tokenizer = open_model(args.model, args.words)
     if config.data.eval is None:
         raise InputError(f"{args.model} has no evaluation data. Add data.eval=PATH to the command.")
     hosts.join()

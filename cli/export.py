@@ -9,8 +9,8 @@ from ..configs.init_from import describe
 from ..configs.paths import as_path
 from ..configs.storage import children
 from ..trainer.environment import configure_jax
-from .arguments import Commands, add_command
-from .saved_model import MODEL_HELP, open_model
+from ..trainer.saved_model import open_model
+from .arguments import MODEL_HELP, Commands, add_command
 
 
 def add_to(commands: Commands) -> None:

@@ -12,10 +12,10 @@ from ..configs.paths import as_path
 from ..journal import RunFolder
 from ..planner.calibrate import after_doctor, after_pilot, is_of_kind
 from ..planner.chips import Chip, catalogue, catalogue_with, chip_named
-from ..planner.cluster import MOST_CHIPS, Cluster
-from ..planner.plan import Plan, Question
-from ..planner.table import render
-from .arguments import Commands, add_command, add_config, at_least, sized_config_of
+from ..planner.cluster import Cluster, parse_on
+from ..planner.question import Plan, Question
+from ..planner.table import Plans
+from .arguments import Commands, add_command, add_config, at_least, config_of
 
 _AMOUNTS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 _DURATIONS = {"": 86_400, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
@@ -61,9 +61,9 @@ def add_to(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Estimate a run's layout, memory, time, cost and energy, without the hardware."""
-    config, known = sized_config_of(args), catalogue_with(args.hardware) if args.hardware else catalogue()
+    config, known = config_of(args).sized(), catalogue_with(args.hardware) if args.hardware else catalogue()
     names, counts = zip(
-        *(_parse_on(text, bool(args.deadline or args.budget)) for text in args.on), strict=True
+        *(parse_on(text, bool(args.deadline or args.budget)) for text in args.on), strict=True
     )
     assumed = {key: value for key, _, value in (text.partition("=") for text in args.assume)}
     chips = [chip_named(name, known).changed(assumed, "--assume") for name in names]
@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> None:
             problems.append(str(error))
     if not plans:
         raise InputError(" ".join(dict.fromkeys(problems)))
-    print(json.dumps(plans if args.on[1:] else plans[0]) if args.json else render(plans))
+    print(json.dumps(plans if args.on[1:] else plans[0]) if args.json else Plans(plans))
     for problem in problems:  # The others are still worth comparing.
         print(f"meshrun: {problem}", file=sys.stderr)
 
@@ -89,15 +89,6 @@ def _answer(question: Question, chip: Chip, count: int, args: argparse.Namespace
     if args.deadline or args.budget:
         return question.smallest(chip, args.deadline or math.inf, args.budget or math.inf, count)
     return question.plan_on(Cluster.of(chip, count, args.slices))
-
-
-def _parse_on(text: str, count_is_optional: bool) -> tuple[str, int]:
-    match = re.fullmatch(r"([^:]+)(?::([1-9]\d{0,5}))?", text)
-    if not match or not (match[2] or count_is_optional):
-        raise InputError(
-            f"--on {text}: write a chip and how many of them, up to {MOST_CHIPS:,}, such as h100:512."
-        )
-    return match[1], int(match[2] or MOST_CHIPS)
 
 
 def _quantity(units: Mapping[str, float], example: str) -> Callable[[str], float]:

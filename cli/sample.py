@@ -1,14 +1,10 @@
 import argparse
 
-import numpy as np
+from ..trainer import hosts, sample
+from ..trainer.environment import simulate_cpu_devices
+from .arguments import Commands, add_command, add_model, at_least
 
-from ..configs import InputError
-from ..corpus import Tokenizer
-from ..corpus.chat import Chat, stop_ids
-from ..corpus.tokens import Ids
-from ..trainer import hosts
-from .arguments import Commands, add_command, at_least
-from .saved_model import add_model, model_of
+_OPTIONS = ("chat", "max_tokens", "temperature", "top_k", "top_p", "seed")
 
 
 def add_to(commands: Commands) -> None:
@@ -27,34 +23,9 @@ def add_to(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Print a model's continuation of a prompt."""
-    if not 0 < args.top_p <= 1:
-        raise InputError(f"--top-p is a probability above 0 and at most 1, not {args.top_p}.")
-    saved, config, tokenizer = model_of(args)
-    if not config.model.causal:
-        raise InputError(f"model.family={config.model.family} does not generate text. Use `meshrun eval`.")
-    prompt = _as_a_turn(args.prompt, tokenizer) if args.chat else tokenizer.encode(args.prompt)
-    if not len(prompt):
-        prompt = np.array([tokenizer.eos_id])
-    hosts.join()
-
-    from ..models.blueprint import overlaid
-    from ..trainer.sample import Sampler, generate
-    from ..trainer.trained import load_trained
-
-    sampler = Sampler(args.temperature, args.top_k, args.top_p)
-    program, params, frozen = load_trained(saved, config)
-    tokens = generate(
-        program, overlaid(frozen, params), prompt, args.max_tokens, sampler, stop_ids(tokenizer), args.seed
+    simulate_cpu_devices(args.cpu_devices)
+    text = sample(
+        args.model, args.prompt, overrides=args.words, **{name: getattr(args, name) for name in _OPTIONS}
     )
     if hosts.is_leader():
-        print(tokenizer.decode(tokens))
-
-
-def _as_a_turn(prompt: str, tokenizer: Tokenizer) -> Ids:
-    if not (template := tokenizer.settings.get("chat_template")):
-        raise InputError("--chat needs a chat template, and this model has none. Leave the flag out.")
-    try:
-        text = Chat(tokenizer, template).render([{"role": "user", "content": prompt}], reply=True)
-    except ValueError as error:
-        raise InputError(f"--prompt: {error}") from None
-    return tokenizer.encode_chat([text])[0]
+        print(text)

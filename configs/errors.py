@@ -10,9 +10,15 @@ class Exit(IntEnum):
     START_AGAIN = 75
 
 
-class InputError(ValueError):
+class Explained(Exception):
+    def _render_traceback_(self) -> list[str]:
+        """A notebook shows this in place of the traceback."""
+        return [f"{type(self).__name__}: {self}"]
+
+
+class InputError(Explained, ValueError):
     """The user's input is at fault. The message names the cause and the way out; retrying is useless."""
 
 
-class RunError(RuntimeError):
+class RunError(Explained, RuntimeError):
     """The run cannot go on, for a reason that the message explains better than a traceback would."""

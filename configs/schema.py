@@ -7,6 +7,7 @@ import yaml
 from pydantic import Field, SerializeAsAny, field_validator, model_validator
 
 from .data import DataConfig
+from .errors import InputError
 from .families import LlamaConfig, family_of
 from .fit import Workload
 from .mesh import REST, AutoMesh, MeshConfig
@@ -72,6 +73,12 @@ class RunConfig(Section):
     @property
     def workload(self) -> Workload:
         return Workload(self.model, self.data, self.step)
+
+    def sized(self) -> Self:
+        """With a vocabulary, for what opens no data and no tokenizer."""
+        if self.model.vocab_size is None and self.data.tokenizer != "bytes":
+            raise InputError("This command opens no tokenizer. State its size, as in model.vocab_size=32000.")
+        return self.with_keys("model", vocab_size=self.model.vocab_size or 256)
 
     def mesh_on(self, devices: int) -> MeshConfig:
         """The mesh on so many devices, checked against the model and the batch. `auto` gives the plainest."""

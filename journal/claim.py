@@ -81,6 +81,14 @@ def wait_until_free(folder: RunFolder, patience: float = 0) -> int:
     return number
 
 
+def is_held(folder: RunFolder) -> bool:
+    try:
+        wait_until_free(folder)
+    except InputError:
+        return True
+    return False
+
+
 def _holder() -> bytes:
     here = {"host": socket.gethostname(), "pid": os.getpid(), "born": psutil.Process().create_time()}
     return json.dumps(here | {"time": time.time()}).encode()

@@ -54,6 +54,7 @@ class RunFolder:
         self.goodput_path = self.path / "goodput.json"
         self.claims_path = self.path / "claims"
         self.faults_path = self.path / "faults"
+        self.profiles_path = self.path / "profiles"
         self._versions_path = self.path / "versions.json"
         self._checkpoints = self.path / "checkpoints"
         if fresh(self._versions_path).exists():

@@ -1,4 +1,4 @@
-"""Where a run's wall time has gone, over all its restarts: `goodput.json`."""
+"""Where a run's wall time has gone, and what it has cost, over all its restarts: `goodput.json`."""
 
 import contextlib
 import json
@@ -17,11 +17,13 @@ Activity = Literal["steps", "startup", "compile", "save", "data", "eval", "check
 class Ledger:
     """At every moment the process is busy with one activity, so the parts add up to the whole."""
 
-    def __init__(self, began: float) -> None:
+    def __init__(self, began: float, usd_per_hour: float | None = None) -> None:
         self.activity: Activity = "startup"
         self.changes = 0
         self.restarts = 0
         self.slow: dict[str, set[str]] = {}  # Names of hosts, by the part of them that is slow.
+        self.energy_kwh = 0.0
+        self._usd_per_hour, self._earlier_usd = usd_per_hour, 0.0
         self._seconds = dict.fromkeys(get_args(Activity), 0.0)
         self._began, self._since = began, time.monotonic() - (time.time() - began)
         self._lock = threading.Lock()
@@ -33,6 +35,7 @@ class Ledger:
         for activity, seconds in earlier["seconds"].items():
             self._seconds[activity] += seconds
         self.restarts = earlier["restarts"]
+        self._earlier_usd, self.energy_kwh = earlier.get("cost_usd") or 0.0, earlier.get("energy_kwh") or 0.0
         if not earlier["finished"]:
             self._seconds["downtime"] += max(self._began - earlier["time"], 0)
             # Only a launcher sees the attempts that fail before they get here.
@@ -63,6 +66,12 @@ class Ledger:
                 self.activity: self._seconds[self.activity] + time.monotonic() - self._since
             }
 
+    def cost_usd(self) -> float | None:
+        """The rent while a process of the run was alive, each attempt at its own price."""
+        if self._usd_per_hour is None:
+            return self._earlier_usd or None
+        return self._earlier_usd + self._usd_per_hour * (time.time() - self._began) / 3600
+
     def store(self, folder: RunFolder, finished: bool = False) -> None:
         seconds = {activity: round(max(value, 0), 3) for activity, value in self.seconds().items()}
         ledger = {
@@ -72,6 +81,8 @@ class Ledger:
             "goodput": round(seconds["steps"] / (sum(seconds.values()) or 1), 4),
             "restarts": self.restarts,
             "seconds": seconds,
+            "cost_usd": self.cost_usd(),
+            "energy_kwh": self.energy_kwh or None,
             "slow_hosts": sorted(set().union(*self.slow.values())),
         }
         with contextlib.suppress(Exception):  # Failing storage is the saver's to report.

@@ -1,5 +1,6 @@
 """A chip's figures, corrected by what `meshrun doctor --json` or a pilot run has measured."""
 
+import math
 import statistics
 from collections.abc import Iterable
 from typing import Any
@@ -46,11 +47,14 @@ def after_pilot(chip: Chip, config: RunConfig, start: dict[str, Any], step_secon
     """`start` is the run's event of that name."""
     if not step_seconds:
         raise InputError("--calibrate: the pilot has logged too few steps. Let it log two lines or more.")
-    config = config.with_keys("step", **start.get("chosen", {})).model_copy(
-        update={"mesh": MeshConfig(**start["mesh"])}
-    )
+    config = config.with_keys("step", **start.get("chosen", {}))
     if config.step.precision == "auto" and start["device"] == "cpu":
         config = config.with_keys("step", precision="f32")
-    cluster = Cluster.of(chip, max(start["devices"] // chip.devices, 1))
-    predicted = as_configured(Work(config, chip), cluster).timing.seconds
+    predicted = planned_seconds(chip, config, MeshConfig(**start["mesh"]))
     return chip.changed({"pace": chip.pace * predicted / statistics.median(step_seconds)}, "--calibrate")
+
+
+def planned_seconds(chip: Chip, config: RunConfig, mesh: MeshConfig) -> float:
+    """Of a step on that very mesh."""
+    cluster = Cluster.of(chip, max(math.prod(size for _, size in mesh) // chip.devices, 1))
+    return as_configured(Work(config.model_copy(update={"mesh": mesh}), chip), cluster).timing.seconds

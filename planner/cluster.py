@@ -1,6 +1,7 @@
 """So many chips, in nodes or slices, and how long a collective takes among them."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -109,3 +110,12 @@ def usual_clusters(chip: Chip, fewest: float, most: int = MOST_CHIPS) -> Iterato
             continue
         if chip.torus or count <= unit or count % unit == 0 or not chip.node:
             yield Cluster.of(chip, count)
+
+
+def parse_on(text: str, count_is_optional: bool = False) -> tuple[str, int]:
+    match = re.fullmatch(r"([^:]+)(?::([1-9]\d{0,5}))?", text)
+    if not match or not (match[2] or count_is_optional):
+        raise InputError(
+            f"--on {text}: write a chip and how many of them, up to {MOST_CHIPS:,}, such as h100:512."
+        )
+    return match[1], int(match[2] or MOST_CHIPS)

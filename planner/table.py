@@ -1,32 +1,44 @@
-"""Plans as text, side by side."""
+"""Plans side by side, as text and in a notebook."""
 
+import html
 import shlex
 import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from ..configs.tables import Table
 from .cluster import AXES
-from .plan import Plan
+from .question import Plan
 
 type Row = tuple[str, Callable[[Plan], Any], str]
 
 
-def render(plans: list[Plan]) -> str:
-    rows = [("", [plan["on"] for plan in plans])]
-    for label, read, pattern in _rows(plans):
-        values = [read(plan) for plan in plans]
-        if any(value is not None for value in values):
-            rows.append(
-                (
-                    label,
-                    ["-" if value is None else pattern.format(_shown(value, pattern)) for value in values],
-                )
+class Plans(list[Plan]):
+    """Each is what `meshrun plan --json` prints."""
+
+    def __repr__(self) -> str:
+        lines = [repr(self._comparison())]
+        for plan in self:
+            lines.append(f"\nLayouts on {plan['on']}:")
+            lines += (f"{mfu:>7} {gib:>6} GiB  {overrides}" for overrides, mfu, gib in _layouts(plan))
+            lines += (
+                textwrap.fill(x, 110, subsequent_indent="  ", break_on_hyphens=False) for x in _notes(plan)
             )
-    width = 3 + max(len(cell) for _, cells in rows for cell in cells)
-    lines = [f"{label:36}" + "".join(cell.rjust(width) for cell in cells) for label, cells in rows]
-    for plan in plans:
-        lines += _details(plan)
-    return "\n".join(lines)
+        return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        parts = [self._comparison()._repr_html_()]
+        for plan in self:
+            parts.append(Table([f"layouts on {plan['on']}", "MFU", "GiB"], _layouts(plan))._repr_html_())
+            parts += (f"<p>{html.escape(note)}</p>" for note in _notes(plan))
+        return "".join(parts)
+
+    def _comparison(self) -> Table:
+        rows = []
+        for label, read, pattern in _rows(self) if self else ():
+            if any(read(plan) is not None for plan in self):
+                rows.append([label, *(_cell(read(plan), pattern) for plan in self)])
+        return Table(["", *(plan["on"] for plan in self)], rows)
 
 
 def _rows(plans: list[Plan]) -> Iterator[Row]:
@@ -77,10 +89,13 @@ def _rows(plans: list[Plan]) -> Iterator[Row]:
     yield "storage for data, MB/s", key("data_mb_per_s"), "{}"
 
 
-def _details(plan: Plan) -> Iterator[str]:
-    yield f"\nLayouts on {plan['on']}:"
-    for layout in plan["layouts"]:
-        yield f"{layout['mfu']:7.1%} {layout['memory_gib']:6.1f} GiB  {shlex.join(layout['overrides'])}"
+def _layouts(plan: Plan) -> list[list[str]]:
+    return [
+        [shlex.join(x["overrides"]), f"{x['mfu']:.1%}", f"{x['memory_gib']:.1f}"] for x in plan["layouts"]
+    ]
+
+
+def _notes(plan: Plan) -> list[str]:
     figures = [
         f"{key}={value if isinstance(value, str) else f'{value:g}'}"
         for key, value in plan["assumptions"].items()
@@ -88,12 +103,13 @@ def _details(plan: Plan) -> Iterator[str]:
     ]
     dated = f"; the defaults are of {plan['prices_of']}" * ("days" in plan)
     assumed = [f"Assumed, unless --assume says otherwise{dated}: {' '.join(figures)}"] * bool(figures)
-    for text in assumed + plan["notes"]:
-        yield textwrap.fill(text, 110, subsequent_indent="  ", break_on_hyphens=False)
+    return assumed + plan["notes"]
 
 
-def _shown(value: Any, pattern: str) -> Any:
-    return _figure(value) if pattern == "{}" and not isinstance(value, str) else value
+def _cell(value: Any, pattern: str) -> str:
+    if value is None:
+        return "-"
+    return _figure(value) if pattern == "{}" and not isinstance(value, str) else pattern.format(value)
 
 
 def _figure(value: float) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 from jax.experimental import mesh_utils
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
 from ..configs.mesh import MeshConfig, across_islands
 from .axes import Axes, spec
@@ -35,6 +35,13 @@ class Layout:
         # Automatic axes let a user's own model, and Optax, run with no annotation at all.
         mesh = Mesh(grid, names, axis_types=(AxisType.Auto,) * len(names))
         return cls(mesh, sizes, within)
+
+    @classmethod
+    def abstract(cls, sizes: MeshConfig) -> "Layout":
+        """Without devices. It can only tell how arrays would be split."""
+        names, shape = zip(*sizes, strict=True)
+        mesh: Any = AbstractMesh(shape, names, (AxisType.Auto,) * len(names))
+        return cls(mesh, sizes, shape)
 
     @property
     def slow_axes(self) -> tuple[str, ...]:

@@ -12,13 +12,13 @@ import jax
 import numpy as np
 from safetensors.numpy import load_file
 
-from meshrun.cli.saved_model import open_model
 from meshrun.configs import load_config
 from meshrun.models.blueprint import overlaid
 from meshrun.models.context import Context
 from meshrun.sharding.layout import Layout
 from meshrun.trainer.data.packing import pack
 from meshrun.trainer.program import Program
+from meshrun.trainer.saved_model import open_model
 from meshrun.trainer.trained import load_trained
 
 ROOT = Path(__file__).parent.parent

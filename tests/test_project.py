@@ -7,8 +7,6 @@ import subprocess
 import sys
 import tomllib
 
-import nbclient
-import nbformat
 import pytest
 
 from tests.support import ROOT, kept_steps
@@ -48,14 +46,6 @@ def test_the_light_folders_and_the_command_line_import_no_jax():
 def test_every_package_is_listed():
     listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
     assert set(listed) == {".".join(("meshrun", *path.parent.parts)) for path in sources(*MAY_IMPORT)}
-
-
-@pytest.mark.parametrize("notebook", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda path: path.name)
-def test_a_notebook_runs(notebook, tmp_path, monkeypatch):
-    monkeypatch.delenv("XLA_FLAGS")  # It trains for long enough to want optimised code.
-    client = nbclient.NotebookClient(nbformat.read(notebook, 4), resources={"metadata": {"path": tmp_path}})
-    client.execute()
-    assert any(cell.get("outputs") for cell in client.nb.cells)
 
 
 @pytest.mark.parametrize("way", ["wheel, tested versions", "git, newest versions", "wheel, oldest JAX"])

@@ -1,6 +1,7 @@
 """One attempt at a run: it finds a state, trains from there, and goes back when a guard says so."""
 
 import time
+from collections.abc import Callable
 
 import jax
 
@@ -10,11 +11,12 @@ from ..journal import Journal
 from ..journal.claim import Claim
 from ..journal.faults import without_secrets
 from ..journal.ledger import Ledger
+from ..journal.lines import Row
 from ..journal.writer import NoJournal
 from ..planner.counts import parameters
 from . import hosts
 from .checkpoint.saves import Saves
-from .interrupts import stop_requests
+from .interrupts import Interrupts
 from .loop import Loop
 from .memory import explaining_shortage
 from .program import Program
@@ -26,19 +28,25 @@ from .recovery.setbacks import Diverged, Miscomputed
 from .recovery.watchdog import Watchdog
 from .start import Start
 from .state import TrainState
+from .watch.audience import Audience
+from .watch.gauges import planned_step_seconds, usd_per_hour
 
 _BLAME_SECONDS = 3
 _NOT_FINITE = "The loss or its gradient has not been finite"
 
 
 class Attempt:
-    def __init__(self, start: Start, claim: Claim | None, began: float) -> None:
+    def __init__(
+        self, start: Start, claim: Claim | None, began: float, callback: Callable[[Row], object] | None
+    ) -> None:
         """Only the leader has a claim."""
         self.start, self.config, self._fence = start, start.config, claim.check if claim else lambda: None
         devices = jax.devices()
         use_compile_cache(start.folder)
         self.program = Program.on(self.config, devices)
-        self.ledger = Ledger(began)
+        self.ledger = Ledger(began, usd_per_hour(self.config, devices))
+        self._interrupts, self._callback = Interrupts(), callback
+        self.callback_error: Exception | None = None
 
     def run(self) -> TrainState:
         folder, finished = self.start.folder, False
@@ -65,18 +73,28 @@ class Attempt:
             train_step = compiling.result()
             hosts.barrier("compiled")
 
-        with stop_requests() as should_stop:
-            while (step := int(state.step)) < self.config.run.steps:
+        with Audience(self.start, journal, self.ledger, self._call_back) as audience, self._interrupts:
+            while True:
+                audience.rewind(step := int(state.step))
+                if step >= self.config.run.steps:
+                    return state
                 start = history.start
-                loop = Loop(start, self.program, frozen, journal, self.ledger, watchdog)
+                loop = Loop(start, self.program, frozen, journal, self.ledger, watchdog, audience)
                 try:
                     with Saves(start, self.program, step, journal, self.ledger, self._fence) as saves:
-                        return loop.run(train_step, state, saves, should_stop)
+                        return loop.run(train_step, state, saves, self._interrupts.should_stop)
                 except (Diverged, Miscomputed) as error:
                     setback = error.with_traceback(None)  # Its frames hold the state, and so its memory.
                 del state
                 state = self._go_back(history, setback, journal)
-        return state
+
+    def _call_back(self, row: Row) -> None:
+        if self._callback and not self.callback_error:
+            try:
+                self._callback(row)
+            except Exception as error:  # It is raised once the run has saved.
+                self.callback_error = error
+                self._interrupts.request_stop()
 
     def _open_folder(self) -> Journal:
         journal, folder = NoJournal(), self.start.folder
@@ -101,7 +119,11 @@ class Attempt:
         state, source = history.newest()
         step = int(state.step)
         processes, mesh = jax.process_count(), dict(layout.sizes)
-        planned = {"chosen": chosen} if chosen else {}
+        planned = {
+            "chosen": chosen,
+            "planned_step_seconds": planned_step_seconds(self.program.config, layout),
+        }
+        planned = {key: value for key, value in planned.items() if value}
         journal.event(
             "start", step=step, device=kind, devices=count, processes=processes, mesh=mesh, **planned
         )

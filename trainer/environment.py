@@ -18,8 +18,9 @@ _NO_TPU = {
 _SOURCE_ROOTS = r"^.*/(code|site-packages|dist-packages|python3[.0-9]*)/"
 
 
-def simulate_cpu_devices(count: int) -> None:
-    os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=str(count))
+def simulate_cpu_devices(count: int | None) -> None:
+    if count:
+        os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES=str(count))
 
 
 def configure_jax() -> None:
@@ -36,6 +37,10 @@ def on_the_cpu() -> bool:
     if platforms := os.environ.get("JAX_PLATFORMS"):
         return platforms == "cpu"
     return not (hardware.has_tpu() or hardware.nvidia_gpus() or hardware.amd_gpus())
+
+
+def in_notebook() -> bool:
+    return "ipykernel" in sys.modules
 
 
 def default_option(name: str, value: str) -> None:

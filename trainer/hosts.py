@@ -18,7 +18,7 @@ from ..configs import InputError, RunError
 from ..configs.storage import fresh, write_atomically
 from ..journal import RunFolder
 from . import hardware
-from .environment import configure_jax
+from .environment import configure_jax, in_notebook
 from .membership import Membership, find_membership, gpu_share
 
 _HEARTBEAT_SECONDS = "10"
@@ -157,7 +157,7 @@ def _seconds(variable: str, default: str) -> int:
 def _membership() -> Membership | None:
     # A notebook, or a program that has begun to compute, merely inherited its surroundings.
     bridge = sys.modules.get("jax._src.xla_bridge")
-    on_its_own = "ipykernel" in sys.modules or (bridge and bridge.backends_are_initialized())
+    on_its_own = in_notebook() or (bridge and bridge.backends_are_initialized())
     if on_its_own and "MESHRUN_PROCESSES" not in os.environ:
         return None
     return find_membership(os.environ, hardware.tpu_attribute)

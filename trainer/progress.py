@@ -1,47 +1,38 @@
-"""How fast a run goes, and what a person sees of that."""
+"""What a person is told while a run goes on."""
 
 import datetime
 import sys
-from collections.abc import Sequence
-from typing import Any
 
-from ..configs import RunConfig
-from ..configs.families import OwnConfig
-from ..planner.chips import peak_flops
-from ..planner.counts import flops_per_token
+from tqdm import tqdm
+
+from ..journal.lines import Row
 from . import hosts
+from .environment import in_notebook
 
 
 def say(text: str) -> None:
-    if hosts.is_leader():
-        print(f"{text}\n", end="", file=sys.stderr, flush=True)  # One write, as several threads speak.
+    if not hosts.is_leader():
+        return
+    # One write, as several threads speak. A notebook shows stderr in red.
+    if sys.stderr.isatty():
+        tqdm.write(f"{text}\n", sys.stderr, end="")  # Above the live line.
+    else:
+        print(f"{text}\n", end="", file=sys.stdout if in_notebook() else sys.stderr, flush=True)
 
 
-def speed_metrics(config: RunConfig, devices: Sequence[Any], step: int, seconds: float) -> dict[str, Any]:
-    tokens, peak = config.data.tokens_per_step, peak_flops(devices[0].device_kind)
-    peak = None if isinstance(config.model, OwnConfig) else peak  # Its operations are unknown.
-    flops = tokens * flops_per_token(config.model, config.data.seq_len)
-    return {
-        "tokens": step * tokens,
-        "step_seconds": seconds,
-        "tokens_per_s": tokens / seconds,
-        "mfu": peak and flops / (seconds * peak * len(devices)),
-    }
-
-
-def progress_line(row: dict[str, Any], steps: int) -> str:
+def progress_line(row: Row, steps: int, brief: bool = False) -> str:
+    """A brief one fits 80 columns."""
     left = datetime.timedelta(seconds=round((steps - row["step"]) * row["step_seconds"]))
+    evaluation = [name for name in row if name.startswith(("eval_loss", "eval_accuracy"))]
     parts = [
         f"step {row['step']:>{len(str(steps))}}/{steps}",
         f"loss {row['loss']:.4f}",
-        f"lr {row['lr']:.2e}",
+        *([] if brief else [f"lr {row['lr']:.2e}"]),
         f"{row['tokens_per_s']:,.0f} tokens/s",
         *([f"MFU {row['mfu']:.1%}"] if row["mfu"] else []),
+        f"{row['memory_gib']:.1f} GiB",
         f"{left} left",
-        *(
-            f"{name} {value:.4f}"
-            for name, value in row.items()
-            if name.startswith(("eval_loss", "eval_accuracy"))
-        ),
+        *([f"${row['cost_usd']:,.2f}"] if row["cost_usd"] and not brief else []),
+        *(f"{name} {row[name]:.4f}" for name in evaluation if not brief),
     ]
     return "  ".join(parts)

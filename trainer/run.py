@@ -2,10 +2,14 @@
 
 import contextlib
 import time
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..configs import RunConfig
+from ..configs.errors import Explained
+from ..configs.tables import Table
 from ..journal.claim import Claim
+from ..journal.lines import Row
 from . import hosts
 from .start import plan_start
 
@@ -14,25 +18,50 @@ if TYPE_CHECKING:
 
 # A scheduler may start a job again while its last processes are still saving on other hosts.
 _HANDOVER_SECONDS = 300
+_ROWS_SHOWN = 8
+_COLUMNS = (
+    "step",
+    "loss",
+    "eval_loss",
+    "eval_accuracy",
+    "grad_norm",
+    "lr",
+    "tokens_per_s",
+    "mfu",
+    "cost_usd",
+)
 
 
 class TrainResult(NamedTuple):
     state: "TrainState"
     """The final state, on the devices."""
-    metrics: list[dict[str, Any]]
+    metrics: list[Row]
     """The lines of `metrics.jsonl`, those from before a resume included."""
 
+    def _repr_html_(self) -> str:
+        shown = self.metrics[:: -max(len(self.metrics) // _ROWS_SHOWN, 1)][::-1]
+        names = [name for name in _COLUMNS if any(row.get(name) is not None for row in shown)]
+        return Table(names, [[row.get(name) for name in names] for row in shown])._repr_html_()
 
-class Stopped(Exception):
+    def __repr__(self) -> str:
+        return f"TrainResult(step {int(self.state.step)}, {len(self.metrics)} lines of metrics)"
+
+
+class Stopped(Explained):
     """A signal stopped the run after it had saved. Calling `train` again carries on."""
 
 
-def train(config: RunConfig) -> TrainResult:
-    """Trains until `run.steps`, resuming if `run.dir` already holds the run."""
-    return train_since(config, time.time())
+def train(config: RunConfig, callback: Callable[[Row], object] | None = None) -> TrainResult:
+    """Trains until `run.steps`, resuming if `run.dir` already holds the run.
+
+    `callback` gets each logged step's metrics. If it raises, the run saves and stops, and `train` raises that error.
+    """
+    return train_since(config, time.time(), callback)
 
 
-def train_since(config: RunConfig, began: float) -> TrainResult:
+def train_since(
+    config: RunConfig, began: float, callback: Callable[[Row], object] | None = None
+) -> TrainResult:
     hosts.join()
     with contextlib.ExitStack() as stack:
         with hosts.leader_first("data"):
@@ -45,7 +74,10 @@ def train_since(config: RunConfig, began: float) -> TrainResult:
 
         from .attempt import Attempt
 
-        state = Attempt(start, claim, began).run()
+        attempt = Attempt(start, claim, began, callback)
+        state = attempt.run()
+    if attempt.callback_error:
+        raise attempt.callback_error
     if (step := int(state.step)) < config.run.steps:
         raise Stopped(f"Saved step {step} in {start.folder.path}. The same command carries on from there.")
     hosts.barrier("journal closed")

@@ -14,6 +14,7 @@ from ..configs.paths import as_path
 from ..configs.weight_files import stored_tensors
 from ..corpus import Corpus, Tokenizer, load_saved_tokenizer, load_tokenizer, open_corpus, with_labels
 from ..journal import Damaged, RunFolder
+from ..journal.trackers import check_trackers
 from .checkpoint.record import Saved, find_saved, load_saved, past_data
 
 # What the saved arrays and the data position depend on, besides the model.
@@ -36,6 +37,7 @@ class Start:
 
 
 def plan_start(config: RunConfig) -> Start:
+    check_trackers(config.log)
     folder = RunFolder(config.run.dir)
     kept, origin = folder.checkpoint_steps(), _origin(config, folder)
     resumed = origin if origin and origin.folder.path == folder.path else None

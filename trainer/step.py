@@ -79,9 +79,11 @@ class Step:
         # The objective is a sum, so the scale that suits a mean is divided by about the number of its terms.
         scale = state.loss_scale.value / self.config.data.tokens_per_step if self._scales_loss else 1.0
         loss, gradients = self.gradients(state.params, batch, state.step, scale, frozen)
-        norm = optax.tree.norm(gradients)
+        with jax.named_scope("optimizer"):
+            norm = optax.tree.norm(gradients)
         rate = jnp.asarray(self.schedule(state.step), jnp.float32)
 
+        @jax.named_scope("optimizer")
         def update(params: Params, opt_state: optax.OptState) -> tuple[Params, optax.OptState]:
             limit = self.config.optimizer.clip_norm
             clipped = optax.tree.scale(limit / jnp.maximum(norm, limit), gradients) if limit else gradients

@@ -36,6 +36,7 @@ def cross_entropy_sum(
     return _by_tokens(hidden, head, targets, weights, vocab_size, CHUNK_LOGITS[platform], cap)
 
 
+@jax.named_scope("loss")
 def token_losses(
     hidden: Float[Array, "batch length embed"],
     head: Float[Array, "padded_vocab embed"],
@@ -66,6 +67,7 @@ def token_losses(
     return jax.nn.logsumexp(totals, (0, 1)) - picked.sum((0, 1))
 
 
+@jax.named_scope("loss")
 def _by_tokens(
     hidden: Array, head: Array, targets: Array, weights: Array, vocab_size: int, most: int, cap: float | None
 ) -> Array:

@@ -8,6 +8,7 @@ from ...sharding import vocabulary
 from ...sharding.axes import Axes, constrain, gathered
 
 
+@jax.named_scope("embedding")
 def look_up(
     table: Float[Array, "rows embed"], axes: Axes, ids: Int[Array, "batch length"]
 ) -> Float[Array, "batch length embed"]:

@@ -51,6 +51,7 @@ class Attention(nnx.Module):
         self.head_dim, self.scale = config.head_dim, (scale_dim or config.head_dim) ** -0.5
         self.manners = nnx.static(tuple(manners or [Manner(Rule(config.sliding_window, config.causal))]))
 
+    @jax.named_scope("attention")
     def __call__(
         self, x: Float[Array, "batch length embed"], context: Context
     ) -> Float[Array, "batch length embed"]:
@@ -73,6 +74,7 @@ class Attention(nnx.Module):
         return self.out(mixed.reshape(*rows, -1), context)
 
 
+@jax.named_scope("mix")
 def _mix(manner: Manner, scale: float, context: Context, q: Queries, k: Keys, v: Keys) -> Queries:
     rule, rotary = manner
     if rotary:

@@ -72,6 +72,7 @@ class Experts(nnx.Module):
         self.up = normal((count, width, hidden), ("experts", "embed", "mlp"), config.init_std, rngs)
         self.down = normal((count, hidden, width), ("experts", "mlp", "embed"), config.residual_std, rngs)
 
+    @jax.named_scope("experts")
     def __call__(self, x: Stream, context: Context) -> tuple[Stream, Auxiliary]:
         choices, gates, report = self.router(x, context)
         params = (self.gate, self.up, self.down)

@@ -28,6 +28,7 @@ class MLP(nnx.Module):
         )
         self.activation = activation
 
+    @jax.named_scope("mlp")
     def __call__(
         self, x: Float[Array, "batch length embed"], context: Context
     ) -> tuple[Float[Array, "batch length embed"], Auxiliary]:

@@ -12,6 +12,7 @@ class RMSNorm(nnx.Module):
         self.scale = nnx.Param(jnp.ones(width) - offset, axes=(None,))
         self.eps, self.offset = eps, offset
 
+    @jax.named_scope("norm")
     def __call__(self, x: Float[Array, "*rows embed"]) -> Float[Array, "*rows embed"]:
         scale = self.scale[...] + self.offset if self.offset else self.scale[...]
         return (_unit_rms(x.astype(jnp.float32), self.eps) * scale).astype(x.dtype)
@@ -23,6 +24,7 @@ class LayerNorm(nnx.Module):
         self.bias = nnx.Param(jnp.zeros(width), axes=(None,))
         self.eps = eps
 
+    @jax.named_scope("norm")
     def __call__(self, x: Float[Array, "*rows embed"]) -> Float[Array, "*rows embed"]:
         wide = x.astype(jnp.float32)
         centred = wide - wide.mean(-1, keepdims=True)

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from meshrun.cli.main import run
-from meshrun.cli.saved_model import open_model
 from meshrun.configs.families import FAMILIES
 from meshrun.configs.init_from import describe
 from meshrun.planner.counts import parameters
 from meshrun.trainer import export
 from meshrun.trainer.data.packing import pack
+from meshrun.trainer.saved_model import open_model
 from tests.support import REFERENCES, assert_trees_close, logits_of, opened, tensors
 
 MODELS = sorted(path.parent.name for path in REFERENCES.glob("*/config.json"))

@@ -5,7 +5,7 @@ import pytest
 from meshrun.configs import load_config
 from meshrun.planner.chips import peak_flops
 from meshrun.planner.counts import flops_per_token, parameters
-from meshrun.trainer.progress import speed_metrics
+from meshrun.trainer.watch.gauges import speed_metrics
 from tests.support import program
 
 

@@ -8,8 +8,8 @@ from meshrun.corpus import Corpus
 from meshrun.corpus.tokenizer import ByteTokenizer
 from meshrun.models.context import Context
 from meshrun.trainer.evaluate import evaluate
+from meshrun.trainer.generation import Sampler, generate
 from meshrun.trainer.placement import shardings
-from meshrun.trainer.sample import Sampler, generate
 from tests.support import perturbed, program
 
 

@@ -17,6 +17,7 @@ from ...journal import Journal, RunFolder
 from ...journal.faults import record_fault
 from ...journal.ledger import Ledger
 from .. import hosts
+from ..environment import in_notebook
 from .peers import Peers, Position, culprit
 
 _TICK = 0.1
@@ -110,7 +111,7 @@ class Watchdog:
     def _sound_the_alarm(self, reason: str) -> None:
         print(f"meshrun: the job {reason}. The stacks of {hosts.name()}:", file=sys.stderr, flush=True)
         faulthandler.dump_traceback(_STDERR)
-        if "ipykernel" in sys.modules:  # Nothing would start it again, and its user would lose the rest.
+        if in_notebook():  # Nothing would start it again, and its user would lose the rest.
             return
         self._alarm.acquire()
         threading.Timer(5 * _GRACE_SECONDS, os._exit, [Exit.FAILED]).start()

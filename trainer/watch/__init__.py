@@ -1,1 +1,1 @@
-"""What a run measures of itself."""
+"""What a run shows of itself: its gauges, its progress, and profiles."""

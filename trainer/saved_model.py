@@ -1,6 +1,5 @@
-"""The MODEL argument of `eval`, `sample` and `export`."""
+"""What `eval`, `sample` and `export` take for a model. Opening it needs no JAX."""
 
-import argparse
 from collections.abc import Sequence
 
 from ..configs import InputError, RunConfig
@@ -8,23 +7,7 @@ from ..configs.init_from import KEY, run_behind
 from ..configs.loading import config_from
 from ..configs.weight_files import stored_tensors
 from ..corpus import Tokenizer, load_saved_tokenizer, load_tokenizer
-from ..trainer.checkpoint.record import Saved, find_saved
-from ..trainer.environment import simulate_cpu_devices
-from .arguments import Parser, add_cpu_devices
-
-MODEL_HELP = "a run folder, RUN/checkpoints/STEP, or a Hugging Face folder or name"
-
-
-def add_model(parser: Parser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
-    parser.add_argument("words", nargs="*", default=[], metavar="key=value", help="overrides of its config")
-    add_cpu_devices(parser)
-
-
-def model_of(args: argparse.Namespace) -> tuple[Saved | None, RunConfig, Tokenizer]:
-    if args.cpu_devices:
-        simulate_cpu_devices(args.cpu_devices)
-    return open_model(args.model, args.words)
+from .checkpoint.record import Saved, find_saved
 
 
 def open_model(name: str, overrides: Sequence[str] = ()) -> tuple[Saved | None, RunConfig, Tokenizer]:

@@ -1,0 +1,58 @@
+"""From a model's name and a prompt to text. All is checked before JAX is imported."""
+
+import os
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..configs import InputError
+from ..corpus import Tokenizer
+from ..corpus.chat import Chat, stop_ids
+from ..corpus.tokens import Ids
+from . import hosts
+from .saved_model import open_model
+
+
+def sample(
+    model: str | os.PathLike[str],
+    prompt: str = "",
+    *,
+    chat: bool = False,
+    max_tokens: int = 200,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    seed: int = 0,
+    overrides: Sequence[str] = (),
+) -> str:
+    """The continuation alone. `model` is a run, `RUN/checkpoints/STEP`, or a Hugging Face folder or name."""
+    if not 0 < top_p <= 1:
+        raise InputError(f"top-p is a probability above 0 and at most 1, not {top_p}.")
+    if not (min(max_tokens, seed) >= 0 and temperature >= 0 and (top_k is None or top_k >= 1)):
+        raise InputError("max_tokens, temperature and seed must be 0 or more, and top_k 1 or more.")
+    saved, config, tokenizer = open_model(os.fspath(model), overrides)
+    if not config.model.causal:
+        raise InputError(f"model.family={config.model.family} does not generate text. Use `meshrun eval`.")
+    tokens = _as_a_turn(prompt, tokenizer) if chat else tokenizer.encode(prompt)
+    tokens = tokens if len(tokens) else np.array([tokenizer.eos_id])
+    hosts.join()
+
+    from ..models.blueprint import overlaid
+    from .generation import Sampler, generate
+    from .trained import load_trained
+
+    program, params, frozen = load_trained(saved, config)
+    weights, sampler = overlaid(frozen, params), Sampler(temperature, top_k, top_p)
+    return tokenizer.decode(
+        generate(program, weights, tokens, max_tokens, sampler, stop_ids(tokenizer), seed)
+    )
+
+
+def _as_a_turn(prompt: str, tokenizer: Tokenizer) -> Ids:
+    if not (template := tokenizer.settings.get("chat_template")):
+        raise InputError("--chat needs a chat template, and this model has none. Leave the flag out.")
+    try:
+        text = Chat(tokenizer, template).render([{"role": "user", "content": prompt}], reply=True)
+    except ValueError as error:
+        raise InputError(f"--prompt: {error}") from None
+    return tokenizer.encode_chat([text])[0]
