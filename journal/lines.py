@@ -25,7 +25,7 @@ WRITE_SECONDS = 1.0  # Cloud Storage allows one write a second to an object.
 
 
 def read_rows(path: Path) -> list[Row]:
-    return [row for line in _lines(path) if (row := _parse(line)) is not None]
+    return [row for line in raw_lines(path) if (row := parse_row(line)) is not None]
 
 
 def last_rows(path: Path) -> list[Row]:
@@ -36,18 +36,18 @@ def last_rows(path: Path) -> list[Row]:
             with file.open("rb") as stream:
                 stream.seek(max(file.stat().length - _TAIL_BYTES, 0))
                 tail += stream.read()
-    return [row for line in io.BytesIO(tail) if (row := _parse(line)) is not None]
+    return [row for line in io.BytesIO(tail) if (row := parse_row(line)) is not None]
 
 
 def mend(path: Path, keep: Callable[[Row], bool]) -> None:
     """Leaves one plain file of the whole rows that pass `keep`."""
 
     def sound(line: bytes) -> bool:
-        return (row := _parse(line)) is not None and keep(row)
+        return (row := parse_row(line)) is not None and keep(row)
 
     _merge(path)  # Dropping lines moves the offsets, so the segments must be gone first.
-    if not all(map(sound, _lines(path))):
-        write_atomically(path, filter(sound, _lines(path)))
+    if not all(map(sound, raw_lines(path))):
+        write_atomically(path, filter(sound, raw_lines(path)))
 
 
 class AppendedFile:
@@ -131,7 +131,7 @@ def _segments(path: Path) -> list[Path]:
     return [child for child in children(_segment_folder(path)) if child.name.isdecimal()]
 
 
-def _lines(path: Path) -> Iterator[bytes]:
+def raw_lines(path: Path) -> Iterator[bytes]:
     position = 0
     with contextlib.suppress(FileNotFoundError, NotADirectoryError), fresh(path).open("rb") as file:
         # fsspec's own `readline` copies a block of megabytes for each line.
@@ -150,11 +150,11 @@ def _lines(path: Path) -> Iterator[bytes]:
 
 def _merge(path: Path) -> None:
     if _segments(path):
-        write_atomically(path, _lines(path))
+        write_atomically(path, raw_lines(path))
         _segment_folder(path).rmtree()
 
 
-def _parse(line: bytes) -> Row | None:
+def parse_row(line: bytes) -> Row | None:
     """None for a line that a kill or a power cut has torn."""
     with contextlib.suppress(ValueError):
         if line.endswith(b"\n") and isinstance(row := json.loads(line), dict):

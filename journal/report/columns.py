@@ -9,7 +9,7 @@ import pyarrow
 import pyarrow.json
 
 from ...configs.paths import Path
-from ..lines import _lines, _parse
+from ..lines import parse_row, raw_lines
 from .curves import Array
 
 METRICS = (
@@ -23,7 +23,7 @@ _BATCH = 20_000
 
 def read_columns(path: Path) -> dict[str, Array]:
     """All of `METRICS` and each evaluation set's loss, with NaN where a row has no value."""
-    pieces = [piece for lines in itertools.batched(_lines(path), _BATCH) if (piece := _piece(lines))]
+    pieces = [piece for lines in itertools.batched(raw_lines(path), _BATCH) if (piece := _piece(lines))]
     return {
         name: np.concatenate([[], *(piece.get(name, piece["step"] * np.nan) for piece in pieces)])
         for name in sorted(set(METRICS).union(*pieces))
@@ -34,7 +34,7 @@ def _piece(lines: Sequence[bytes]) -> dict[str, Array]:
     try:
         table = pyarrow.json.read_json(io.BytesIO(b"".join(lines)))
     except pyarrow.ArrowInvalid:  # Looking for torn lines takes several times as long as reading.
-        if not (whole := b"".join(filter(_parse, lines))):
+        if not (whole := b"".join(filter(parse_row, lines))):
             return {}
         table = pyarrow.json.read_json(io.BytesIO(whole))
     wanted = [name for name in table.column_names if name in METRICS or name.startswith(EVAL_SET)]
