@@ -43,7 +43,7 @@ def ours(keys: list[str], count: int) -> float:
 
 
 def bare(file: Path, rows: int, length: int, count: int) -> float:
-    stream = np.memmap(file, np.uint16, "r")
+    stream = np.memmap(file, np.uint16, "r", shape=file.stat().st_size // 2)
     starts = np.random.default_rng(0).integers(len(stream) - length, size=(count, rows))
     return rate(
         jax.device_put(np.stack([stream[i : i + length] for i in each], dtype=np.int32)) for each in starts

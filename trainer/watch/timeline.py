@@ -32,10 +32,11 @@ def seconds_spent(profile: Any, operations: Mapping[str, Operation]) -> dict[str
 
 
 def _owners(running: Counter[str], operations: Mapping[str, Operation]) -> list[str]:
-    """A collective that work hides costs nothing, and neither does a wait for data."""
-    active = [name for name in running if name in operations]
-    working = [name for name in active if operations[name].kind != "communication"]
-    return working or active or [DATA if running[DATA] else IDLE]
+    """What a product hides costs nothing. Nor does a collective or a wait for data that any work hides."""
+    for kind in ("compute", "memory", "communication"):
+        if active := [name for name in running if name in operations and operations[name].kind == kind]:
+            return active
+    return [DATA if running[DATA] else IDLE]
 
 
 def _host_spans(profile: Any) -> Iterator[Span]:
