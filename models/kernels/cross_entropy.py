@@ -102,7 +102,8 @@ def _loss_and_gradients(
         x, target, weight = tokens
         logits = soft_cap(jnp.einsum("te,ve->tv", x, head, preferred_element_type=jnp.float32), cap)
         slope = 1 - (logits / cap) ** 2 if cap else 1
-        logits = jnp.where(words < vocab_size, logits, -jnp.inf)
+        if len(head) * jax.lax.axis_size(vocab_axes) > vocab_size:
+            logits = jnp.where(words < vocab_size, logits, -jnp.inf)
         peak = jax.lax.pmax(logits.max(-1), vocab_axes)
         unnormalised = jnp.exp(logits - peak[:, None])
         total = jax.lax.psum(unnormalised.sum(-1), vocab_axes)
