@@ -1,6 +1,7 @@
 """Parses the command line, and turns what goes wrong into a message and an exit status."""
 
 import argparse
+import importlib
 import os
 import sys
 import traceback
@@ -10,53 +11,39 @@ from typing import NoReturn
 from ..configs.errors import Exit, InputError, RunError
 from ..journal.faults import without_secrets
 from ..trainer import Stopped, hosts
-from . import (
-    agent,
-    compile,
-    config,
-    data,
-    doctor,
-    evaluate,
-    export,
-    launch,
-    plan,
-    profile,
-    report,
-    sample,
-    train,
-    watch,
-)
 from .arguments import Parser, parse
 
-COMMANDS = (
-    train,
-    config,
-    data,
-    evaluate,
-    sample,
-    export,
-    plan,
-    profile,
-    compile,
-    launch,
-    watch,
-    report,
-    doctor,
-    agent,
-)
+# Each command's module, in the order of the help.
+COMMANDS = {
+    "train": "train",
+    "config": "config",
+    "data": "data",
+    "eval": "evaluate",
+    "sample": "sample",
+    "export": "export",
+    "plan": "plan",
+    "compile": "compile",
+    "launch": "launch",
+    **dict.fromkeys(["status", "logs", "stop"], "watch"),
+    "profile": "profile",
+    "report": "report",
+    "doctor": "doctor",
+    "agent": "agent",
+}
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(command: str | None = None) -> argparse.ArgumentParser:
+    """Given a command's name, it imports no other."""
     parser = Parser(prog="meshrun", description="Train models with JAX, from a laptop to a pod.")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
-    for command in COMMANDS:
-        command.add_to(commands)
+    for module in [COMMANDS[command]] if command in COMMANDS else dict.fromkeys(COMMANDS.values()):
+        importlib.import_module(f".{module}", __package__).add_to(commands)
     return parser
 
 
 def run(argv: Sequence[str]) -> int:
     try:
-        args = parse(build_parser(), argv)
+        args = parse(build_parser(*argv[:1]), argv)
         return args.run(args) or Exit.FINISHED
     except InputError as error:
         return _fail(error, Exit.BAD_INPUT)

@@ -35,7 +35,8 @@ _NOT_DAMAGE = re.compile(
 
 
 def by_name(tree: PyTree) -> dict[str, Any]:
-    return {"/".join(path_names(path)): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+    leaves = jax.tree.leaves_with_path(tree)
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): leaf for path, leaf in leaves}
 
 
 def start_writing(path: Path, tree: PyTree) -> Callable[[], None]:
