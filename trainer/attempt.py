@@ -18,7 +18,7 @@ from . import hosts
 from .checkpoint.saves import Saves
 from .interrupts import Interrupts
 from .loop import Loop
-from .memory import explaining_shortage
+from .memory import explaining_shortage, release_freed_memory
 from .program import Program
 from .progress import say
 from .recovery.chips import name_suspects
@@ -71,6 +71,7 @@ class Attempt:
         state, frozen = self._first_state(history, journal), history.frozen()
         with self.ledger.during("compile"):
             train_step = compiling.result()
+            release_freed_memory()
             hosts.barrier("compiled")
 
         with Audience(self.start, journal, self.ledger, self._call_back) as audience, self._interrupts:

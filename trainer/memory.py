@@ -1,5 +1,6 @@
 """What takes a device's memory, and what to change when there is too little."""
 
+import ctypes
 import math
 import re
 from collections.abc import Iterator
@@ -13,6 +14,12 @@ from ..planner.memory import GIB
 from .program import Program
 
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
+
+
+def release_freed_memory() -> None:
+    """glibc would keep the hundreds of megabytes that the compiler has used."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def state_bytes(program: Program) -> dict[str, int]:
