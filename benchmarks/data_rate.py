@@ -23,7 +23,7 @@ from meshrun.trainer.data.feed import feed
 from meshrun.trainer.program import Program
 from meshrun.trainer.start import plan_start
 
-SHAPES = (8, 256), (4, 512), (32, 2048), (32, 8192)
+SHAPES = (8, 256), (4, 512), (8, 1024), (32, 2048), (32, 8192)
 TOKENS = 30_000_000
 
 

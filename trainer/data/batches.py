@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import grain
 import numpy as np
@@ -18,17 +19,16 @@ class TrainBatches:
         self._mixture = Mixture(
             [(steps and self._first_row(steps), shares) for steps, shares in self._data.phases()]
         )
-        epochs = [
-            self._epochs(tokens, _hash(self._seed, i)) for i, tokens in enumerate(corpus.train.values())
+        self._sources = [
+            (tokens, self._order(tokens, _hash(self._seed, i)))
+            for i, tokens in enumerate(corpus.train.values())
         ]
-        self._windows = grain.MapDataset.select_from_datasets(epochs, self._mixture)
 
     def read(self, batch: int, rows: Iterable[int]) -> Rows:
         """Batch 0 is what step 1 sees."""
         first = self._first_row(batch)
         draws = [Draw(self._corpus.tokenizer, first + row, self._seed) for row in rows]
-        windows: list = [self._windows[draw.number] for draw in draws]
-        return self._task.collate(windows, draws)
+        return self._task.collate([self._row(draw.number) for draw in draws], draws)
 
     def source(self, batch: int, row: int) -> str:
         return list(self._corpus.train)[self._mixture[self._first_row(batch) + row][0]]
@@ -36,12 +36,16 @@ class TrainBatches:
     def _first_row(self, steps_done: int) -> int:
         return (self._data.batch_at(steps_done + 1) - 1) * self._data.batch_size
 
-    def _epochs(self, tokens: Tokens, seed: int) -> grain.MapDataset:
-        """A source's rows without end, in a new order each epoch."""
+    def _row(self, number: int) -> np.ndarray:
+        source, taken = self._mixture[number]
+        tokens, order = self._sources[source]
+        return _window(tokens, order[taken], self._data.seq_len, self._corpus.width)
+
+    def _order(self, tokens: Tokens, seed: int) -> Any:
+        """The numbers of a source's rows without end, in a new order each epoch."""
         seq_len, width = self._data.seq_len, self._corpus.width
         rows = len(tokens) // width if width else (len(tokens) - 1) // seq_len
-        order = grain.MapDataset.range(rows).shuffle(seed).repeat()
-        return order.map(lambda row: _window(tokens, row, seq_len, width))
+        return grain.MapDataset.range(rows).shuffle(seed).repeat()
 
 
 class EvalBatches:

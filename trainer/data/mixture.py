@@ -1,14 +1,11 @@
 """Which source each training row comes from."""
 
 import bisect
-import sys
 from collections.abc import Sequence
 from fractions import Fraction
 
-import grain
 
-
-class Mixture(grain.transforms.DatasetSelectionMap):
+class Mixture:
     """Interleaves sources evenly, by weights that may change. Each source goes on where it left off."""
 
     def __init__(self, phases: Sequence[tuple[int, Sequence[float]]]) -> None:
@@ -21,9 +18,6 @@ class Mixture(grain.transforms.DatasetSelectionMap):
             self._taken.append(
                 [before + count for before, count in zip(self._taken[-1], counts, strict=True)]
             )
-
-    def __len__(self) -> int:
-        return sys.maxsize
 
     def __getitem__(self, index: int) -> tuple[int, int]:
         """The source of a row, and how many rows that source has given before."""
