@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from pydantic import field_validator, model_validator
 
+from .errors import InputError
 from .paths import as_path
 from .section import Count, NonNegative, Section, Size, Text
 
@@ -113,6 +114,12 @@ class DataConfig(Section):
             if weights and not any(weights):
                 raise ValueError(f"every weight in data.train is 0 after step {start}. Raise one of them")
         return self
+
+    def require_train(self) -> None:
+        if not self.train_sources:
+            raise InputError(
+                "data.train is not set. Name a file, a folder or a glob: data.train=corpus/*.jsonl"
+            )
 
     @property
     def train_sources(self) -> tuple[Source, ...]:

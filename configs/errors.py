@@ -22,3 +22,8 @@ class InputError(Explained, ValueError):
 
 class RunError(Explained, RuntimeError):
     """The run cannot go on, for a reason that the message explains better than a traceback would."""
+
+
+def reason_of(error: Exception) -> str:
+    """On one line, and without the number and path that an OSError adds."""
+    return getattr(error, "strerror", None) or " ".join(str(error).split())

@@ -12,7 +12,7 @@ from .init_from import forget_shape, with_source
 from .messages import explain, suggest
 from .paths import Path, as_path
 from .schema import RunConfig
-from .yaml_text import MAX_BYTES, parse_yaml
+from .yaml_text import parse_yaml, read_yaml
 
 type Overrides = Iterable[str] | Mapping[str, Any]
 
@@ -49,11 +49,7 @@ def _read(name: str, extended_by: tuple[Path, ...]) -> dict[str, Any]:
     path = _locate(name, extended_by[-1] if extended_by else None)
     if path in extended_by:
         raise InputError(f"{path} extends itself, by way of {extended_by[-1]}. Remove one `extends`.")
-    try:
-        with path.open("rb") as file:
-            tree = parse_yaml(file.read(MAX_BYTES + 1), str(path))
-    except OSError as error:
-        raise InputError(f"Cannot read the config {path}: {error.strerror}. Name a YAML file.") from None
+    tree = read_yaml(path, f"the config {path}", "Name a YAML file.")
     if not tree:  # More likely a failed copy than a wish for every default.
         raise InputError(f"{path} is empty. Write `extends: quickstart` into it, and the keys to change.")
     if not isinstance(tree, dict):

@@ -63,6 +63,8 @@ class MeshConfig(Section):
 
     def filled(self, devices: int) -> Self:
         """This mesh on so many devices, with no -1 left."""
+        if devices < 1:
+            raise InputError(f"A mesh cannot have {devices} devices. Ask for 1 or more.")
         rest, extra = divmod(devices, self.stated_devices)
         sizes = {axis: rest for axis, size in self if size == REST}
         if extra or (rest != 1 and not sizes):

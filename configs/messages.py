@@ -18,6 +18,14 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {close[0]}?" if close else ""
 
 
+def first_problem(error: ValidationError) -> tuple[str, str, str]:
+    """For schemas other than a run's: pydantic's name for the problem, its key, and a sentence about it."""
+    problem = error.errors()[0]
+    key = ".".join(map(str, problem["loc"]))
+    reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
+    return problem["type"], key, f"{key}: {reason}." if key else f"{reason}."
+
+
 def explain(error: ValidationError, tree: dict[str, Any]) -> str:
     # A union reports once for each member. The one that got furthest is the one the user meant.
     problem = max(error.errors(), key=lambda e: (e["type"] == "extra_forbidden", len(e["loc"])))

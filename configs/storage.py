@@ -1,8 +1,10 @@
 """The few file operations that differ between a local disk and `gs://`."""
 
+import json
 import os
 import tempfile
 from collections.abc import Iterable
+from typing import Any
 
 from etils.epath.backend import fsspec_backend
 
@@ -45,6 +47,10 @@ def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
         file.flush()
         os.fsync(file.fileno())
     os.replace(draft, path)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_atomically(path, [json.dumps(value, indent=2).encode() + b"\n"])
 
 
 def create_exclusively(path: Path, content: bytes) -> None:

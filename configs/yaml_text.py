@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import yaml
 
 from .errors import InputError
+from .paths import Path, as_path
 
 MAX_BYTES = 64 * 1024
 MAX_VALUES = 50_000
@@ -18,6 +19,14 @@ class _Loader(yaml.SafeLoader):
         first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
         for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
+
+
+def read_yaml(path: str | Path, title: str, remedy: str) -> Any:
+    try:
+        with as_path(path).open("rb") as file:
+            return parse_yaml(file.read(MAX_BYTES + 1), str(path))
+    except OSError as error:
+        raise InputError(f"Cannot read {title}: {error.strerror}. {remedy}") from None
 
 
 def parse_yaml(text: str | bytes, origin: str) -> Any:

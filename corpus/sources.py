@@ -171,8 +171,8 @@ class _Sources:
 
 def _texts(data: DataConfig, key: str, kind: type[Examples] | None = None) -> dict[str, Text]:
     """The sources of `data.train` or `data.eval` that have files, by label."""
-    if key == "train" and not data.train_sources:
-        raise InputError("data.train is not set. Name a file, a folder or a glob: data.train=corpus/*.jsonl")
+    if key == "train":
+        data.require_train()
     cache = as_path(data.cache) if data.cache else user_cache() / "tokens"
     sources: Sequence[Source] = data.train_sources if key == "train" else data.eval_sources
     if kind and any(source.path == SYNTHETIC for source in sources):

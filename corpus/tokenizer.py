@@ -13,7 +13,7 @@ import tokenizers
 
 from ..configs.errors import InputError
 from ..configs.paths import as_path
-from ..configs.storage import make_folder, write_atomically
+from ..configs.storage import make_folder, write_atomically, write_json
 from .readers import Passage
 from .tokens import Ids, digest_of
 
@@ -102,7 +102,7 @@ class Tokenizer(ABC):
         folder = as_path(folder)
         make_folder(folder)
         write_atomically(folder / "tokenizer.json", [json.dumps(self.spec, ensure_ascii=False).encode()])
-        write_atomically(folder / "tokenizer_config.json", [json.dumps(settings, indent=2).encode()])
+        write_json(folder / "tokenizer_config.json", settings)
 
     def _has_start(self, ids: Ids) -> bool:
         return not self.start_ids or ids[: len(self.start_ids)].tolist() == self.start_ids

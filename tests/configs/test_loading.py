@@ -51,6 +51,13 @@ def test_a_mesh_override_replaces_the_section_and_a_key_does_not():
     assert load_config("palm-540b", ["mesh.fsdp=8"]).mesh.tensor == 12
 
 
+@pytest.mark.parametrize("mesh", ["{fsdp: -1}", "{data: 2, fsdp: 1}", "auto"])
+@pytest.mark.parametrize("devices", [0, -2])
+def test_a_mesh_needs_a_device(mesh, devices):
+    with pytest.raises(InputError, match=f"cannot have {devices} devices"):
+        load_config("quickstart", [f"mesh={mesh}"]).mesh_on(devices)
+
+
 @settings(max_examples=60, derandomize=True, deadline=None, database=None)
 @given(st.text(min_size=1).filter(lambda text: text[0] not in "[{'\"" and text not in ("null", "~")))
 def test_text_stays_text(text):
