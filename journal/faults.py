@@ -6,10 +6,13 @@ import os
 import re
 import socket
 import time
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from ..configs.storage import children, make_folder, write_atomically
 from .folder import RunFolder
+
+DEFAULT_SECRETS = ("HF_TOKEN", "WANDB_API_KEY")
 
 # What the other processes say when one is gone.
 _ECHO = re.compile(
@@ -25,18 +28,20 @@ class Fault(NamedTuple):
     error: str
 
 
-def without_secrets(text: str) -> str:
-    """A library's error may quote the token that it was refused with."""
-    for name in {"HF_TOKEN", "WANDB_API_KEY", *os.environ.get("MESHRUN_SECRETS", "").split()}:
-        text = text.replace(value, f"${name}") if (value := os.environ.get(name)) else text
+def without_secrets(text: str, secrets: Mapping[str, str] | None = None) -> str:
+    """A library's error may quote the token that it was refused with. By default, this process's secrets."""
+    if secrets is None:
+        names = (*DEFAULT_SECRETS, *os.environ.get("MESHRUN_SECRETS", "").split())
+        secrets = {name: os.environ[name] for name in names if os.environ.get(name)}
+    for name, value in secrets.items():
+        text = text.replace(value, f"${name}")
     return text
 
 
 def record_fault(folder: RunFolder, error: str) -> None:
     """Echoes are not recorded: there may be thousands, and none of them is news."""
-    if any(
-        _ECHO.search(line) for line in error.splitlines() if not line.startswith(" ")
-    ):  # Skips the frames.
+    # Indented lines are a traceback's frames.
+    if any(_ECHO.search(line) for line in error.splitlines() if not line.startswith(" ")):
         return
     fault = Fault(time.time(), socket.gethostname(), without_secrets(error)[-_LONGEST:])
     with contextlib.suppress(Exception):  # The storage may be the very thing that failed.

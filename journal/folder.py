@@ -9,9 +9,11 @@ import uuid
 import zlib
 from typing import Any
 
-from ..configs.errors import InputError
+from ..configs.errors import InputError, reason_of
+from ..configs.loading import config_from, read_tree
 from ..configs.paths import Path, as_path, is_remote
-from ..configs.storage import children, fresh, make_folder, write_atomically
+from ..configs.schema import RunConfig
+from ..configs.storage import children, fresh, make_folder, write_atomically, write_json
 from .lines import Row, read_rows
 
 FORMAT = 1
@@ -67,6 +69,15 @@ class RunFolder:
     def holds_run(self) -> bool:
         return fresh(self.config_path).exists()
 
+    def require_run(self) -> None:
+        if not self.holds_run():
+            raise InputError(
+                f"{self.path} holds no run (no config.yaml). Name the folder that run.dir named."
+            )
+
+    def config(self) -> RunConfig:
+        return config_from(read_tree(self.config_path))
+
     def check_writable(self) -> None:
         probe = self.path / f".probe-{uuid.uuid4().hex}"  # Every host may be asking at once.
         try:
@@ -74,7 +85,7 @@ class RunFolder:
             write_atomically(probe, [])
             probe.unlink()
         except Exception as error:  # The errors of gcsfs and google-auth share no narrower base.
-            reason = getattr(error, "strerror", None) or " ".join(str(error).split())
+            reason = reason_of(error)
             if is_remote(self.path) and isinstance(error, FileNotFoundError):
                 reason = "no such bucket"
             raise InputError(
@@ -87,7 +98,7 @@ class RunFolder:
             with contextlib.suppress(importlib.metadata.PackageNotFoundError):
                 versions[library] = importlib.metadata.version(library)
         make_folder(self.path)
-        _write_json(self._versions_path, versions)
+        write_json(self._versions_path, versions)
         write_atomically(self.config_path, [yaml_text.encode()])  # Last, as this is what makes it a run.
 
     def metrics(self) -> list[Row]:
@@ -118,7 +129,7 @@ class RunFolder:
 
     def commit_checkpoint(self, step: int | str, record: dict[str, Any]) -> None:
         """Makes a checkpoint count. Call it once Orbax has finished on every host."""
-        _write_json(self.checkpoint_path(step) / MARKER, record | {"seal": _seal(record)})
+        write_json(self.checkpoint_path(step) / MARKER, record | {"seal": _seal(record)})
 
     def checkpoint_record(self, step: int | str) -> dict[str, Any]:
         try:
@@ -189,7 +200,3 @@ def _read_json(path: Path) -> dict[str, Any]:
         if isinstance(value := json.loads(fresh(path).read_bytes()), dict):
             return value
     raise InputError(f"{path} is damaged: it holds no JSON object. Restore it from a copy, or delete it.")
-
-
-def _write_json(path: Path, value: dict[str, Any]) -> None:
-    write_atomically(path, [json.dumps(value, indent=2).encode() + b"\n"])

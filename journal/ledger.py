@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, get_args
 
-from ..configs.storage import fresh, write_atomically
+from ..configs.storage import fresh, write_json
 from .folder import RunFolder
 
 FORMAT = 1
@@ -86,7 +86,7 @@ class Ledger:
             "slow_hosts": sorted(set().union(*self.slow.values())),
         }
         with contextlib.suppress(Exception):  # Failing storage is the saver's to report.
-            write_atomically(folder.goodput_path, [json.dumps(ledger, indent=2).encode() + b"\n"])
+            write_json(folder.goodput_path, ledger)
 
     def _switch(self, activity: Activity) -> None:
         with self._lock:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import Literal, NamedTuple
 
 from ...configs.errors import Exit
+from ..endings import how_it_ended
 from ..lines import Row
 from .runs import Run
 
@@ -61,6 +62,4 @@ def _steps(run: Run) -> list[int]:
 
 def _death(event: Row) -> str:
     who, status = event.get("host") or f"Process {event['process']}", event["status"]
-    if status is None:
-        return f"{who} was lost."
-    return f"{who} was killed by signal {-status}." if status < 0 else f"{who} exited with status {status}."
+    return f"{who} {'was lost' if status is None else how_it_ended(status)}."

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from ...configs.errors import InputError
+from ...configs.errors import InputError, reason_of
 from ...configs.paths import Path, as_path
 from ...configs.storage import make_folder, write_atomically
 from .page import render
-from .runs import read_runs, reason_of
+from .runs import read_runs
 
 
 def write_report(folders: Sequence[str], out: str, loss: float | None = None) -> Path:

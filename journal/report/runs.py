@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...configs.errors import InputError
+from ...configs.errors import InputError, reason_of
 from ...configs.paths import as_path
 from ...configs.yaml_text import parse_yaml
 from ..folder import RunFolder
@@ -65,10 +65,6 @@ def read_runs(paths: Sequence[str]) -> list[Run]:
     return [_read(path, name) for path, name in zip(unique, _names(unique), strict=True)]
 
 
-def reason_of(error: Exception) -> str:
-    return getattr(error, "strerror", None) or " ".join(str(error).split())
-
-
 def _names(paths: list[str]) -> Iterator[str]:
     """The shortest end of each path that no other shares."""
     for path in paths:
@@ -80,8 +76,7 @@ def _names(paths: list[str]) -> Iterator[str]:
 def _read(path: str, name: str) -> Run:
     try:
         folder = RunFolder(path)
-        if not folder.holds_run():
-            raise InputError(f"{path} holds no run (no config.yaml). Name the folder that run.dir named.")
+        folder.require_run()
         config = parse_yaml(folder.config_path.read_bytes(), os.fspath(folder.config_path))
         if not isinstance(config, dict) or not isinstance(config.get("run"), dict):
             raise InputError(

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..endings import STATE_BY_LAST_EVENT
 from .incidents import incidents_of
 from .runs import Run
 from .speed import rows_by_setup
@@ -13,7 +14,6 @@ from .target import Target
 
 UNKNOWN = "\N{EN DASH}"
 MOST_INCIDENTS = 200
-_STATES = {"end": "finished", "stop": "stopped", "fault": "failed"}
 _DECIDE_THE_LOSS = ("data.tokenizer", "data.eval", "data.seq_len", "task.name")
 
 type Cells = list[str | Run]
@@ -27,7 +27,9 @@ class Table(NamedTuple):
 
 def overview(runs: Sequence[Run]) -> Table:
     def cells(run: Run) -> Cells:
-        state = _STATES.get(run.events[-1]["event"], "unfinished") if run.events else "not started"
+        state = (
+            STATE_BY_LAST_EVENT.get(run.events[-1]["event"], "unfinished") if run.events else "not started"
+        )
         return [
             run,
             state if len(run.steps) else f"{state}, no metrics yet",

@@ -5,6 +5,7 @@ import html
 import json
 import re
 import shutil
+import signal
 
 import numpy as np
 import pytest
@@ -151,7 +152,7 @@ def test_faults_and_restarts_stand_at_their_steps(tmp_path):
     assert [incident[1:] for incident in incidents_of(run)] == [
         (10, "fault", "The job was killed, or lost its host."),
         (10, "restart", "Started again from step 10."),
-        (20, "fault", "Process 1 was killed by signal 9."),
+        (20, "fault", f"Process 1 died of signal 9 ({signal.strsignal(9)})."),
         (20, "restart", "Started again from step 20."),
         (27, "fault", "Too high."),
         (20, "restart", "Rolled back to step 20."),
@@ -160,6 +161,16 @@ def test_faults_and_restarts_stand_at_their_steps(tmp_path):
     ]
     (faults,) = Charts([run], choose_target([run], None)).loss().select_traces({"name": "fault"})
     assert (list(faults.x), list(faults.y)) == ([10, 20, 27, 40], pytest.approx([4, 3, 2.3, 1]))
+
+
+@pytest.mark.parametrize(
+    ("status", "how"),
+    [(-signal.SIGSTOP, "was frozen for 5 s"), (3, "exited with status 3"), (None, "was lost")],
+)
+def test_a_death_is_told_as_the_launcher_tells_it(tmp_path, status, how):
+    events = [start(), {"event": "restart", "process": 1, "host": "birch", "status": status}]
+    (run,) = read_runs([write_run(tmp_path / "a", events=events)])
+    assert [incident.text for incident in incidents_of(run)] == [f"birch {how}."]
 
 
 def test_a_crash_loop_makes_no_long_page(tmp_path, report):
