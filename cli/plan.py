@@ -6,16 +6,12 @@ import sys
 from collections.abc import Callable, Mapping
 
 from ..configs import InputError
-from ..configs.hub import read_json
-from ..configs.loading import config_from, read_tree
-from ..configs.paths import as_path
-from ..journal import RunFolder
-from ..planner.calibrate import after_doctor, after_pilot, is_of_kind
-from ..planner.chips import Chip, catalogue, catalogue_with, chip_named
-from ..planner.cluster import Cluster, parse_on
+from ..planner.chips import Chip, catalogue, catalogue_with, chip_named, parse_on
+from ..planner.cluster import Cluster
 from ..planner.question import Plan, Question
 from ..planner.table import Plans
 from .arguments import Commands, add_command, add_config, at_least, config_of
+from .calibration import calibrated
 
 _AMOUNTS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 _DURATIONS = {"": 86_400, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
@@ -61,17 +57,16 @@ def add_to(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Estimate a run's layout, memory, time, cost and energy, without the hardware."""
+    searching = bool(args.deadline or args.budget)
+    if searching and args.slices:
+        raise InputError("--deadline and --budget choose the chips and their slices. Leave --slices out.")
     config, known = config_of(args).sized(), catalogue_with(args.hardware) if args.hardware else catalogue()
-    names, counts = zip(
-        *(parse_on(text, bool(args.deadline or args.budget)) for text in args.on), strict=True
-    )
+    names, counts = zip(*(parse_on(text, searching) for text in args.on), strict=True)
     assumed = {key: value for key, _, value in (text.partition("=") for text in args.assume)}
     chips = [chip_named(name, known).changed(assumed, "--assume") for name in names]
     for path in args.calibrate:
-        chips = _calibrated(chips, path)
-    tokens = args.tokens or (
-        config.run.steps * config.data.tokens_per_step if args.deadline or args.budget else None
-    )
+        chips = calibrated(chips, path)
+    tokens = args.tokens or (config.run.steps * config.data.tokens_per_step if searching else None)
     question, plans, problems = Question(config, tokens, args.keep_layout), [], []
     for chip, count in zip(chips, counts, strict=True):
         try:
@@ -99,34 +94,3 @@ def _quantity(units: Mapping[str, float], example: str) -> Callable[[str], float
         return float(match[1]) * units[match[2]]
 
     return parse
-
-
-def _calibrated(chips: list[Chip], path: str) -> list[Chip]:
-    """Those of the kind that was measured change."""
-    kind, correct = _pilot(RunFolder(path)) if as_path(path).is_dir() else _doctor(path)
-    if not any(is_of_kind(chip, kind) for chip in chips):
-        raise InputError(f"--calibrate: {path} measured {kind}, which no --on names. Name that chip.")
-    try:
-        return [correct(chip) if is_of_kind(chip, kind) else chip for chip in chips]
-    except (KeyError, TypeError) as error:
-        raise InputError(f"--calibrate: {path} is incomplete ({error}). Measure again.") from None
-
-
-def _doctor(path: str) -> tuple[str, Callable[[Chip], Chip]]:
-    match read_json(as_path(path), "--calibrate"):
-        case {"devices": [{"kind": str(kind)}, *_]} as report:
-            return kind, lambda chip: after_doctor(chip, report)
-    raise InputError(
-        f"--calibrate: {path} lists no devices. Name a run, or the output of `meshrun doctor --json`."
-    )
-
-
-def _pilot(folder: RunFolder) -> tuple[str, Callable[[Chip], Chip]]:
-    if not (starts := [event for event in folder.events() if event["event"] == "start"]):
-        raise InputError(f"--calibrate: {folder.path} holds no run. Train a few steps there first.")
-    rows = [row for row in folder.metrics() if row.get("step_seconds")]
-    start = next((each for each in reversed(starts) if rows and each["step"] < rows[-1]["step"]), starts[-1])
-    # The first line's steps include warming up.
-    seconds = [row["step_seconds"] for row in rows if row["step"] > start["step"]][1:]
-    config = config_from(read_tree(folder.config_path))
-    return start["device"], lambda chip: after_pilot(chip, config, start, seconds)

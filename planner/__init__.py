@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from ..configs import InputError, RunConfig
-from .chips import catalogue, chip_named
-from .cluster import Cluster, parse_on
+from .chips import catalogue, chip_named, parse_on
+from .cluster import Cluster
 from .question import Question
 from .table import Plans
 

@@ -1,6 +1,7 @@
 """The catalogue of accelerators in chips.yaml, and users' additions to it."""
 
 import functools
+import re
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
 from importlib import resources
@@ -9,10 +10,11 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, ValidationError, model_validator
 
 from ..configs.errors import InputError
-from ..configs.messages import suggest
-from ..configs.paths import as_path
+from ..configs.messages import first_problem, suggest
 from ..configs.section import Section, Size
-from ..configs.yaml_text import MAX_BYTES, parse_yaml
+from ..configs.yaml_text import parse_yaml, read_yaml
+
+MOST_CHIPS = 999_999
 
 # Bounded, so that no product of figures overflows.
 Figure = Annotated[float, Field(ge=1e-6, le=1e12)]
@@ -120,11 +122,12 @@ class Chip(Section):
         try:
             chip = Chip.model_validate(keys)
         except ValidationError as error:
-            problem = error.errors()[0]
-            key, reason = ".".join(map(str, problem["loc"])), problem["msg"].removeprefix("Value error, ")
-            if problem["type"] == "extra_forbidden":
-                reason = f"no such figure.{suggest(key, Chip.model_fields)} docs/hardware.md lists them"
-            raise InputError(f"{origin}: {key + ': ' if key else ''}{reason}.") from None
+            kind, key, sentence = first_problem(error)
+            if kind == "extra_forbidden":
+                sentence = (
+                    f"{key}: no such figure.{suggest(key, Chip.model_fields)} docs/hardware.md lists them."
+                )
+            raise InputError(f"{origin}: {sentence}") from None
         if self.measured_tflops and chip.tflops != self.tflops and "measured_tflops" not in figures:
             scaled = self.measured_tflops * chip.peak_tflops / self.peak_tflops
             return chip.model_copy(update={"measured_tflops": scaled})
@@ -136,15 +139,21 @@ type Catalogue = Mapping[str, Chip]
 
 @functools.cache
 def catalogue() -> Catalogue:
-    return _extended({}, resources.files(__package__).joinpath("chips.yaml").read_bytes(), "chips.yaml")
+    text = resources.files(__package__).joinpath("chips.yaml").read_bytes()
+    return _extended({}, parse_yaml(text, "chips.yaml"), "chips.yaml")
 
 
 def catalogue_with(file: str) -> Catalogue:
-    try:
-        with as_path(file).open("rb") as stream:
-            return _extended(catalogue(), stream.read(MAX_BYTES + 1), file)
-    except OSError as error:
-        raise InputError(f"Cannot read {file}: {error.strerror}. Name a YAML file of chips.") from None
+    return _extended(catalogue(), read_yaml(file, file, "Name a YAML file of chips."), file)
+
+
+def parse_on(text: str, count_is_optional: bool = False) -> tuple[str, int]:
+    match = re.fullmatch(r"([^:]+)(?::([1-9]\d{0,5}))?", text)
+    if not match or not (match[2] or count_is_optional):
+        raise InputError(
+            f"--on {text}: write a chip and how many of them, up to {MOST_CHIPS:,}, such as h100:512 or v5e:256."
+        )
+    return match[1], int(match[2] or MOST_CHIPS)
 
 
 def chip_named(name: str, chips: Catalogue) -> Chip:
@@ -167,8 +176,8 @@ def peak_flops(device_kind: str) -> float | None:
     return chip and 1e12 * chip.peak_tflops / chip.devices
 
 
-def _extended(known: Catalogue, text: bytes, origin: str) -> Catalogue:
-    chips, entries = dict(known), parse_yaml(text, origin)
+def _extended(known: Catalogue, entries: Any, origin: str) -> Catalogue:
+    chips = dict(known)
     if not (entries and isinstance(entries, dict) and all(isinstance(x, dict) for x in entries.values())):
         raise InputError(
             f"{origin} must map names to figures, as in `mine: {{like: h100, usd_per_hour: 2}}`."

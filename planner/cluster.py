@@ -1,7 +1,6 @@
 """So many chips, in nodes or slices, and how long a collective takes among them."""
 
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,10 +8,9 @@ from typing import NamedTuple
 
 from ..configs.errors import InputError
 from ..configs.mesh import MeshConfig, across_islands
-from .chips import Chip
+from .chips import MOST_CHIPS, Chip
 from .slices import slice_shapes, tpu_cluster
 
-MOST_CHIPS = 999_999
 AXES = tuple(MeshConfig.model_fields)
 # Assumed, not measured: seconds for each doubling of a collective's members.
 _FAST_LATENCY = 5e-6
@@ -110,12 +108,3 @@ def usual_clusters(chip: Chip, fewest: float, most: int = MOST_CHIPS) -> Iterato
             continue
         if chip.torus or count <= unit or count % unit == 0 or not chip.node:
             yield Cluster.of(chip, count)
-
-
-def parse_on(text: str, count_is_optional: bool = False) -> tuple[str, int]:
-    match = re.fullmatch(r"([^:]+)(?::([1-9]\d{0,5}))?", text)
-    if not match or not (match[2] or count_is_optional):
-        raise InputError(
-            f"--on {text}: write a chip and how many of them, up to {MOST_CHIPS:,}, such as h100:512."
-        )
-    return match[1], int(match[2] or MOST_CHIPS)

@@ -6,8 +6,8 @@ from typing import Any
 
 from ..configs import InputError, RunConfig
 from ..configs.mesh import AutoMesh
-from .chips import Chip
-from .cluster import MOST_CHIPS, Cluster, usual_clusters
+from .chips import MOST_CHIPS, Chip
+from .cluster import Cluster, usual_clusters
 from .efficiency import fitted, generation_of
 from .layouts import Work
 from .memory import GIB, capacity

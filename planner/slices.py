@@ -2,12 +2,10 @@
 
 import itertools
 import math
-import re
 from dataclasses import dataclass
 
 from ..configs.errors import InputError
-from ..configs.messages import suggest
-from .chips import Chip, catalogue
+from .chips import Chip, catalogue, chip_named, parse_on
 
 _FLAT = [(1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16)]
 _BELOW_A_CUBE = [(2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4)]
@@ -34,13 +32,11 @@ class TpuCluster:
 
 def parse_tpus(text: str, slices: int | None = None) -> TpuCluster:
     """`CHIP:COUNT` counts chips in all. Without `slices`, they make as few equal slices as they can."""
-    tpus = {name: chip for name, chip in catalogue().items() if chip.torus}
-    match = re.fullmatch(r"(\w+):([1-9]\d{0,5})", text.lower())
-    if not match:
-        raise InputError(f"--on {text}: write a chip and how many of them, up to 999,999, such as v5e:256.")
-    if match[1] not in tpus:
-        raise InputError(f"--on {text}: this needs a TPU, one of {', '.join(tpus)}.{suggest(match[1], tpus)}")
-    return tpu_cluster(tpus[match[1]], int(match[2]), slices)
+    name, count = parse_on(text)
+    if not (chip := chip_named(name, catalogue())).torus:
+        tpus = ", ".join(each.name for each in catalogue().values() if each.torus)
+        raise InputError(f"--on {text}: this needs a TPU, one of {tpus}.")
+    return tpu_cluster(chip, count, slices)
 
 
 def tpu_cluster(chip: Chip, count: int, slices: int | None = None) -> TpuCluster:

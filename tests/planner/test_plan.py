@@ -114,6 +114,8 @@ def test_a_hundred_thousand_chips_are_planned_without_jax(tmp_path):
         ("--on mi300x:64", "No network_gbit_per_s is known for mi300x. Give it"),
         ("--on h100:8 --assume wats=3", "Did you mean watts?"),
         ("--on h100:8 --assume watts=nan", "watts"),
+        ("--on v5e --slices 2 --deadline 30d", "Leave --slices out"),
+        ("--on v5e --slices 2 --budget 250k", "Leave --slices out"),
         ("--on h100:8 --tokens lots", "write it as 15T"),
         ("--on h100:8 --hardware absent.yaml", "Cannot read absent.yaml"),
         ("--on h100:8 --calibrate absent.json", "absent.json"),

@@ -12,6 +12,11 @@ def test_chips_make_as_few_slices_as_they_can(text, shape, slices):
     assert (parse_tpus(text).shape, parse_tpus(text).slices) == (shape, slices)
 
 
+@pytest.mark.parametrize("text", ["tpu-v5e:16", "TPUv5e:16", "V5E:16"])
+def test_a_chip_has_the_names_that_it_has_for_plan(text, plan):
+    assert parse_tpus(text) == parse_tpus(plan("--on", text)["on"]) == parse_tpus("v5e:16")
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
