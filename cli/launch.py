@@ -81,8 +81,7 @@ def run(kind: str, args: argparse.Namespace) -> int:
 
 def _policy(config: RunConfig, launcher: Launcher, args: argparse.Namespace) -> RestartPolicy:
     """Also refuses a config that cannot train on these hosts."""
-    if not config.data.train_sources:
-        raise InputError("data.train is not set. Name a file, a folder or a glob: data.train=corpus/*.jsonl")
+    config.data.require_train()
     if devices := args.cpu_devices * launcher.processes if args.cpu_devices else launcher.devices:
         config.mesh_on(devices)
     else:

@@ -95,8 +95,5 @@ def _launch_of(args: argparse.Namespace) -> Launch:
     folder = RunFolder(args.folder)
     if launch := load_launch(folder):
         return launch
-    if folder.holds_run():
-        raise InputError(
-            f"{folder.path} was not started by `meshrun launch`. Use its terminal: Ctrl-C saves."
-        )
-    raise InputError(f"{folder.path} holds no run. Name the folder that run.dir named.")
+    folder.require_run()
+    raise InputError(f"{folder.path} was not started by `meshrun launch`. Use its terminal: Ctrl-C saves.")

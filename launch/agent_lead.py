@@ -9,8 +9,9 @@ from pathlib import Path
 
 from ..configs.errors import Exit
 from ..journal import Journal, RunFolder
+from ..journal.endings import how_it_ended
 from .agent_board import HOST_LOST, Board, Orders, Outcome, Report
-from .processes import free_port, how_it_ended, is_cause
+from .processes import free_port, is_cause
 from .restarts import Restart, RestartPolicy, Tally, saved_step
 
 JOIN_SECONDS = 900.0

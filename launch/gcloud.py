@@ -2,16 +2,13 @@
 
 import json
 import math
-import re
-import subprocess
 from dataclasses import dataclass
-from typing import Annotated, Any, Self
-
-from pydantic import Field, field_validator, model_validator
+from typing import Any
 
 from ..configs.errors import InputError, RunError
-from ..configs.section import Positive, Section, Size, Text
 from ..planner.slices import TpuCluster, parse_tpus
+from .processes import run_tool
+from .tpu_settings import TpuSettings
 
 LABEL = "meshrun"
 PROJECT = ["gcloud", "config", "get", "project"]
@@ -25,66 +22,9 @@ _CHIPS = {
     "v6e": ("v6e", 1, "v2-alpha-tpuv6e"),
     "7x": ("tpu7x", 2, "v2-alpha-tpu7-ubuntu2404"),
 }
-_FORMS = {
-    "name": (
-        r"[a-z]([-a-z0-9]{0,56}[a-z0-9])?",
-        "up to 58 lower-case letters, digits and hyphens, such as my-pod",
-    ),
-    "zone": (r"[a-z]+-[a-z]+\d+-[a-z0-9]+", "a zone, such as us-east5-a"),
-    "project": (r"([-a-z0-9.]+:)?[a-z][-a-z0-9]{4,28}[a-z0-9]", "a project's ID, such as my-project"),
-}
 _TIMEOUT_SECONDS = 1800  # Deleting a large slice takes many minutes.
 
 type Resource = dict[str, Any]
-
-
-class TpuSettings(Section):
-    name: Text
-    """Of the queued resource. One that exists is used, and kept unless this run created it."""
-    zone: Text
-    """Such as us-east5-a."""
-    on: Text
-    """The chip and how many in all, such as v5e:16."""
-    slices: Size | None = None
-    """How many equal slices the chips make; by default as few as possible."""
-    project: Text | None = None
-    """By default gcloud's own."""
-    spot: bool = False
-    """Use Spot capacity, which is cheaper and gets pre-empted."""
-    reserved: bool = False
-    """Use the project's reservation."""
-    runtime_version: Text | None = None
-    """The hosts' image; by default the chip's usual one for JAX."""
-    network: Text | None = None
-    """The VPC network."""
-    subnetwork: Text | None = None
-    """Its subnetwork."""
-    internal_ips: bool = False
-    """Give the hosts no public address. Launch from inside their network."""
-    service_account: Text | None = None
-    """The hosts' identity, which needs the run's bucket and the right to delete TPUs."""
-    create_flag: tuple[Annotated[str, Field(pattern="^--")], ...] = ()
-    """A further flag for `queued-resources create`, as in --create-flag=--tags=training."""
-    poll_seconds: Positive = 30
-    """How often the supervisor looks at the slice."""
-
-    @field_validator(*_FORMS)
-    @classmethod
-    def _google_takes(cls, text: str | None, info: Any) -> str | None:
-        pattern, form = _FORMS[info.field_name]
-        if text is not None and not re.fullmatch(pattern, text, re.ASCII):
-            raise ValueError(f"Google Cloud would refuse {text!r}. Write {form}")
-        return text
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if self.spot and self.reserved:
-            raise ValueError("capacity is either --spot or --reserved. Choose one")
-        if any(flag.startswith("--labels") for flag in self.create_flag):
-            raise ValueError(
-                "--labels would replace the label by which meshrun knows what to delete. Drop it"
-            )
-        return self
 
 
 @dataclass(frozen=True)
@@ -183,18 +123,10 @@ def _owner(resource: Resource) -> str | None:
 
 
 def gcloud(command: list[str], given: bytes = b"") -> str:
-    try:
-        done = subprocess.run(command, input=given, capture_output=True, timeout=_TIMEOUT_SECONDS)
-    except FileNotFoundError:
-        raise InputError(
-            "gcloud is not on PATH. Install the Google Cloud CLI, and `gcloud auth login`."
-        ) from None
-    except subprocess.TimeoutExpired:
-        raise RunError(f"`{' '.join(command[:6])}` did not answer.") from None
+    title, if_missing = f"`{' '.join(command[:6])}`", "Install the Google Cloud CLI, and `gcloud auth login`."
+    done = run_tool(command, _TIMEOUT_SECONDS, if_missing, title, input=given)
     if done.returncode:
-        raise RunError(
-            f"`{' '.join(command[:6])}` failed: {done.stderr.decode(errors='replace').strip()[-1000:]}"
-        )
+        raise RunError(f"{title} failed: {done.stderr.decode(errors='replace').strip()[-1000:]}")
     return done.stdout.decode(errors="replace")
 
 

@@ -2,7 +2,6 @@
 
 import json
 import re
-import subprocess
 import time
 from collections.abc import Iterator
 from pathlib import PurePosixPath
@@ -15,6 +14,7 @@ from .job import Job
 from .k8s_manifest import LABEL, SLICE_LABEL, Manifest, Object, to_yaml, volume_source
 from .k8s_settings import KubernetesSettings, pods_of
 from .launcher import Handle, Launcher, Progress
+from .processes import run_tool
 
 _PATIENCE_SECONDS = 120
 _SNAPSHOT_BYTES = 2**20
@@ -206,18 +206,8 @@ def _finished(handle: Handle) -> bool:
 
 def _kubectl(handle: Handle, *arguments: str, stdin: str = "", seconds: float = _PATIENCE_SECONDS) -> str:
     where = [f"--{key}={handle[key]}" for key in ("context", "namespace") if handle.get(key)]
-    try:
-        done = subprocess.run(
-            ["kubectl", *arguments, *where],
-            input=stdin,
-            capture_output=True,
-            errors="replace",
-            timeout=seconds,
-        )
-    except FileNotFoundError:
-        raise InputError("kubectl is not on the PATH. Install it, and log in to the cluster.") from None
-    except subprocess.TimeoutExpired:
-        raise RunError(f"kubectl did not answer within {seconds:g} s") from None
+    if_missing = "Install it, and log in to the cluster."
+    done = run_tool(["kubectl", *arguments, *where], seconds, if_missing, input=stdin, errors="replace")
     if done.returncode:
         # Lines such as `E0102 ...` are the client's own log, and repeat the error.
         lines = [line for line in done.stderr.splitlines() if not re.match(r"[EWI]\d{4} ", line)]

@@ -84,7 +84,8 @@ def pods_of(s: KubernetesSettings) -> Pods:
 
     tpus = parse_tpus(s.on, s.slices)
     chips = math.prod(tpus.shape)
-    # A host has four chips, but a lone flat slice of up to eight is one host.
+    # A host has four chips, but a lone flat slice of up to eight is one host. Unlike Cloud TPU's own API
+    # (`Pod.workers`), GKE joins only slices of several hosts, so each of several 2x4 slices takes two.
     per_host = chips if tpus.chip.torus == 2 and chips <= 8 and tpus.slices == 1 else min(chips, 4)
     hosts = tpus.chips // per_host
     if s.gpus:

@@ -7,15 +7,14 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import IO
+from typing import IO, Any
 
 import psutil
 
-from ..configs.errors import Exit, InputError
+from ..configs.errors import Exit, InputError, RunError
+from ..journal.endings import FROZEN_SECONDS
 
 POLL_SECONDS = 0.01
-
-FROZEN_SECONDS = 5.0  # Less than JAX gives a heartbeat, so that the blame falls on the right process.
 
 
 class Worker(subprocess.Popen[bytes]):
@@ -38,14 +37,6 @@ class Worker(subprocess.Popen[bytes]):
         self.wait()
         self.returncode = -signal.SIGSTOP
         return self.returncode
-
-
-def how_it_ended(status: int) -> str:
-    if status == -signal.SIGSTOP:
-        return f"was frozen for {FROZEN_SECONDS:g} s"
-    if status < 0:
-        return f"died of signal {-status} ({signal.strsignal(-status)})"
-    return f"exited with status {status}"
 
 
 def is_cause(status: int | None) -> bool:
@@ -106,6 +97,18 @@ def stop_requests() -> Iterator[list[int]]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)
+
+
+def run_tool(
+    command: Sequence[str], seconds: float, if_missing: str, title: str = "", **options: Any
+) -> subprocess.CompletedProcess[Any]:
+    """Captures the output, and leaves the exit status to the caller. `options` go to `subprocess.run`."""
+    try:
+        return subprocess.run(command, timeout=seconds, capture_output=True, **options)
+    except FileNotFoundError:
+        raise InputError(f"{command[0]} is not on the PATH. {if_missing}") from None
+    except subprocess.TimeoutExpired:
+        raise RunError(f"{title or command[0]} did not answer within {seconds:g} s") from None
 
 
 def wait_until(done: Callable[[], bool], seconds: float) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..configs.errors import InputError
 from ..configs.paths import Path, is_remote, user_cache
-from ..configs.storage import fresh, make_folder, write_atomically
+from ..configs.storage import fresh, make_folder, write_json
 from ..journal import RunFolder
 from . import launcher_class
 from .launcher import Handle, Launcher, Progress
@@ -35,7 +35,7 @@ class Launch:
             "time": self.time,
         }
         make_folder(path.parent)
-        write_atomically(path, [json.dumps(record, indent=2).encode() + b"\n"])
+        write_json(path, record)
 
 
 def place_for_record(folder: RunFolder, launcher: Launcher) -> Path:

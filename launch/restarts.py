@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..configs.errors import Exit, InputError
-from ..configs.loading import config_from, read_tree
 from ..journal import RunFolder
 from ..journal.lines import last_rows
 
@@ -98,8 +97,5 @@ def _unfit(folder: RunFolder, sizes: tuple[int, ...]) -> list[int]:
     starts = [event for event in folder.events() if event["event"] == "start"] if sizes else []
     if not starts:
         return []
-    config, each = (
-        config_from(read_tree(folder.config_path)),
-        starts[-1]["devices"] // starts[-1]["processes"],
-    )
+    config, each = folder.config(), starts[-1]["devices"] // starts[-1]["processes"]
     return [size for size in sizes if not config.works_on(size, size * each)]

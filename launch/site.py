@@ -7,10 +7,11 @@ from typing import Any
 from pydantic import Field, ValidationError, field_validator
 
 from ..configs.errors import InputError
-from ..configs.messages import suggest
+from ..configs.messages import first_problem, suggest
 from ..configs.paths import as_path
 from ..configs.section import Section, Text
-from ..configs.yaml_text import MAX_BYTES, parse_yaml
+from ..configs.yaml_text import read_yaml
+from ..journal.faults import DEFAULT_SECRETS
 
 DEFAULT_SITE = "~/.config/meshrun/site.yaml"
 _SECRET = re.compile(r"TOKEN$|SECRET|PASSWORD|_KEY$")
@@ -21,7 +22,7 @@ class Site(Section):
 
     env: dict[str, str] = Field(default_factory=dict)
     """Environment variables of every process. They show in scripts and manifests."""
-    secrets: tuple[Text, ...] = ("HF_TOKEN", "WANDB_API_KEY")
+    secrets: tuple[Text, ...] = DEFAULT_SECRETS
     """Names of variables to pass on from your shell without writing them anywhere."""
     setup: tuple[Text, ...] = ()
     """Bash commands that each host runs first, such as `module load cuda`."""
@@ -59,11 +60,7 @@ def load_site(name: str | None) -> Site:
     path = as_path(name or DEFAULT_SITE)
     if not name and not path.exists():
         return Site()
-    try:
-        with path.open("rb") as file:
-            tree = parse_yaml(file.read(MAX_BYTES + 1), str(path))
-    except OSError as error:
-        raise InputError(f"Cannot read the site file {path}: {error.strerror}. Check --site.") from None
+    tree = read_yaml(path, f"the site file {path}", "Check --site.")
     return validated(Site, tree or {}, str(path))
 
 
@@ -71,19 +68,12 @@ def validated[S: Section](schema: type[S], values: Any, origin: str) -> S:
     try:
         return schema.model_validate(values)
     except ValidationError as error:
-        problem = error.errors()[0]
-        key = ".".join(map(str, problem["loc"]))
-        match problem["type"]:
-            case "extra_forbidden":
-                hint = (
-                    suggest(key, schema.model_fields)
-                    or f" The settings are {', '.join(schema.model_fields)}."
-                )
-                raise InputError(f"{origin}: {key} is not a setting.{hint}") from None
-            case "missing":
-                flag = key.replace("_", "-")
-                raise InputError(
-                    f"{origin} needs --{flag}, or `{key}` in its section of the site file."
-                ) from None
-        reason = problem["msg"].removeprefix("Value error, ").rstrip(".")
-        raise InputError(f"{origin}: {key + ': ' if key else ''}{reason}.") from None
+        kind, key, sentence = first_problem(error)
+    if kind == "missing":
+        raise InputError(
+            f"{origin} needs --{key.replace('_', '-')}, or `{key}` in its section of the site file."
+        )
+    if kind == "extra_forbidden":
+        hint = suggest(key, schema.model_fields) or f" The settings are {', '.join(schema.model_fields)}."
+        sentence = f"{key} is not a setting.{hint}"
+    raise InputError(f"{origin}: {sentence}")

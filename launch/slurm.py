@@ -14,6 +14,7 @@ from ..configs.paths import is_remote, user_cache
 from ..configs.section import Count, Section, Size, Text
 from .job import Job
 from .launcher import Handle, Launcher, Progress
+from .processes import run_tool
 from .slurm_script import batch_script, directive
 
 _PATIENCE_SECONDS = 60
@@ -225,11 +226,5 @@ def _run(
     script: str = "",
     env: dict[str, str] | None = None,
 ) -> subprocess.CompletedProcess[str]:
-    try:
-        return subprocess.run(
-            command, input=script, env=env, timeout=seconds, capture_output=True, errors="surrogateescape"
-        )
-    except FileNotFoundError:
-        raise InputError(f"{command[0]} is not on the PATH. Run this on the cluster's login node.") from None
-    except subprocess.TimeoutExpired:
-        raise RunError(f"{command[0]} did not answer within {seconds:g} s") from None
+    if_missing = "Run this on the cluster's login node."
+    return run_tool(command, seconds, if_missing, input=script, env=env, errors="surrogateescape")

@@ -17,6 +17,7 @@ import shlex
 import sys
 import tarfile
 import tempfile
+import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
@@ -25,6 +26,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from ..configs.errors import InputError
+from ..configs.paths import user_cache
 from .site import Site
 
 SNAPSHOT_CONFIG = "@snapshot"
@@ -52,6 +54,15 @@ class Snapshot:
     @property
     def digest(self) -> str:
         return hashlib.sha256(self.archive).hexdigest()[:12]
+
+    def cache_archive(self) -> Path:
+        """Writes the archive into the user's cache, for a script to send."""
+        folder = Path(user_cache(), "snapshots")
+        folder.mkdir(parents=True, exist_ok=True)
+        # A simultaneous launch may be reading the archive, or writing it.
+        draft = folder / f".{uuid.uuid4().hex}"
+        draft.write_bytes(self.archive)
+        return draft.replace(folder / f"{self.digest}.tar.gz")
 
     def unpack(self, parent: str | os.PathLike[str]) -> Path:
         """Into `parent/DIGEST`, whole or not at all."""

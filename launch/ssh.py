@@ -5,14 +5,11 @@ import shlex
 import subprocess
 import sys
 import time
-import uuid
-from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field, field_validator, model_validator
 
 from ..configs.errors import Exit, InputError, RunError
-from ..configs.paths import user_cache
 from ..configs.section import Section, Size, Text
 from ..journal import RunFolder
 from .agent_board import Board, Outcome, new_launch
@@ -20,7 +17,6 @@ from .agent_script import agent_arguments, log_file
 from .job import Job
 from .launcher import Handle, Launcher, Progress
 from .record import Launch
-from .snapshot import Snapshot
 from .ssh_hosts import checked_hosts, is_address, read_host_file
 from .ssh_script import ssh_script
 
@@ -133,7 +129,7 @@ class Ssh(Launcher[SshSettings]):
             ssh=self._ssh(),
             hosts=settings.hosts,
             parallel=settings.parallel,
-            archive=_cached_archive(job.snapshot),
+            archive=job.snapshot.cache_archive(),
             address=settings.address,
             port=settings.port,
             agent_arguments=agent_arguments(
@@ -178,13 +174,3 @@ def _handle(run_dir: str, launch: str) -> Handle:
 
 def _board(handle: Handle) -> Board:
     return Board(handle["run_dir"], handle["launch"])
-
-
-def _cached_archive(snapshot: Snapshot) -> Path:
-    folder = Path(user_cache(), "snapshots")
-    folder.mkdir(parents=True, exist_ok=True)
-    draft = (
-        folder / f".{uuid.uuid4().hex}"
-    )  # A simultaneous launch may be reading the archive, or writing it.
-    draft.write_bytes(snapshot.archive)
-    return draft.replace(folder / f"{snapshot.digest}.tar.gz")

@@ -11,9 +11,8 @@ from pathlib import Path
 from ..configs.errors import InputError
 
 _NAME = re.compile(r"\w[\w.-]*", re.ASCII)
-_ATTRIBUTE = re.compile(
-    r"\s[\w-]+\s*=\s*\S+"
-)  # Such as MPI's `slots=8`: one process drives all of a host's devices.
+# Such as MPI's `slots=8`: one process drives all of a host's devices.
+_ATTRIBUTE = re.compile(r"\s[\w-]+\s*=\s*\S+")
 
 
 def is_address(text: str) -> bool:

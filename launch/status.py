@@ -4,8 +4,9 @@ from typing import Any
 
 import yaml
 
-from ..configs.errors import Exit, InputError
+from ..configs.errors import Exit
 from ..journal import RunFolder
+from ..journal.endings import STATE_BY_LAST_EVENT
 from ..journal.faults import first_fault
 from ..journal.ledger import read_ledger
 from ..journal.lines import last_rows
@@ -13,13 +14,12 @@ from .record import Launch, load_launch
 
 _SCHEDULER_SECONDS = 0.5
 _BY_STATUS: dict[Any, str] = {Exit.FINISHED: "finished", Exit.START_AGAIN: "stopped"}
-_BY_EVENT: dict[Any, str] = {"end": "finished", "stop": "stopped", "fault": "failed", None: "unknown"}
 
 
 def run_status(folder: RunFolder) -> dict[str, Any]:
     launch = load_launch(folder)
-    if not launch and not folder.holds_run():
-        raise InputError(f"{folder.path} holds no run. Name the folder that run.dir named.")
+    if not launch:
+        folder.require_run()
     events, metrics = last_rows(folder.events_path), last_rows(folder.metrics_path)
     state, detail = _state(launch, events)
     started = max(
@@ -50,7 +50,7 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
 
 
 def _state(launch: Launch | None, events: list[dict[str, Any]]) -> tuple[str, str]:
-    by_events = _BY_EVENT.get(events[-1]["event"] if events else None, "running")
+    by_events = STATE_BY_LAST_EVENT.get(events[-1]["event"], "running") if events else "unknown"
     if not launch:
         return by_events, ""
     progress = launch.progress(_SCHEDULER_SECONDS)

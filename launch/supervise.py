@@ -13,12 +13,12 @@ from typing import IO, NamedTuple
 
 from ..configs.errors import Exit
 from ..journal import RunFolder
+from ..journal.endings import how_it_ended
 from .job import Job, worker_environment
 from .processes import (
     POLL_SECONDS,
     Worker,
     free_port,
-    how_it_ended,
     is_cause,
     process_group,
     stop_requests,

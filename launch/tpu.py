@@ -13,12 +13,13 @@ import psutil
 
 from ..configs.errors import Exit, InputError
 from ..configs.paths import as_path, is_remote, user_cache
-from ..configs.storage import make_folder, write_atomically
+from ..configs.storage import make_folder
 from .agent_board import BY_USER, Board, Outcome, new_launch
-from .gcloud import PROJECT, Pod, TpuSettings, described, gcloud
+from .gcloud import PROJECT, Pod, described, gcloud
 from .job import Job
 from .launcher import Handle, Launcher, Progress
 from .tpu_script import launch_script
+from .tpu_settings import TpuSettings
 from .tpu_supervisor import State, keep_log, kept_log, load_state, read_log, release
 
 
@@ -58,10 +59,7 @@ class Tpu(Launcher[TpuSettings]):
         return warnings
 
     def render(self, job: Job) -> str:
-        archive = user_cache() / "snapshots" / f"{job.snapshot.digest}.tar.gz"
-        make_folder(archive.parent)
-        write_atomically(archive, [job.snapshot.archive])
-        return launch_script(Pod(self.settings, job.name), job, str(archive))
+        return launch_script(Pod(self.settings, job.name), job, str(job.snapshot.cache_archive()))
 
     def submit(self, job: Job) -> Handle:
         # Fixed now: gcloud's default may change before the slice is to be deleted.

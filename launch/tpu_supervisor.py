@@ -15,6 +15,7 @@ from ..configs.errors import Exit, RunError
 from ..configs.paths import Path, as_path, user_cache
 from ..configs.storage import fresh, write_atomically
 from ..journal import RunFolder
+from ..journal.faults import without_secrets
 from .agent_board import BY_USER, HOST_LOST, Beat, Board, Outcome, new_launch
 from .agent_lead import JOIN_SECONDS
 from .agent_script import log_file, secrets_input
@@ -96,7 +97,7 @@ class Supervisor:
         except Exception as error:  # Whatever has gone wrong, the slice must not go on billing.
             outcome = Outcome(Exit.FAILED, str(error) or repr(error))
         self._give_up_slice(outcome)
-        self.board.end(outcome._replace(detail=self._without_secrets(outcome.detail)))
+        self._end(self.board, outcome)
 
     def _slices(self) -> Outcome:
         if self.state.agents and self._board(self.state.agents).progress().state == "ended":
@@ -222,7 +223,7 @@ class Supervisor:
 
     def _give_up_slice(self, outcome: Outcome) -> None:
         if self.state.agents:  # On a slice that stays, agents must not.
-            self._board(self.state.agents).end(outcome._replace(detail=self._without_secrets(outcome.detail)))
+            self._end(self._board(self.state.agents), outcome)
         keep_log(self.pod, self.state.agents)
         detail = f"deleting {self.pod.settings.name}"
         while self.state.ours:
@@ -245,11 +246,10 @@ class Supervisor:
 
     def _note(self, detail: str, **changes: str) -> None:
         """Comes before every act, and ends this process if a later launch has taken over while it slept."""
-        state = self.state._replace(detail=self._without_secrets(detail), **changes)
+        state = self.state._replace(detail=without_secrets(detail, self.job.secrets), **changes)
         while True:
-            with contextlib.suppress(
-                Exception
-            ):  # The errors of gcsfs and google-auth share no narrower base.
+            # The errors of gcsfs and google-auth share no narrower base.
+            with contextlib.suppress(Exception):
                 if (latest := load_state(self.job.run_dir)) and latest.supervisor != state.supervisor:
                     sys.exit()
                 if state != self.state:
@@ -260,10 +260,8 @@ class Supervisor:
                 return
             time.sleep(self.pod.settings.poll_seconds)
 
-    def _without_secrets(self, text: str) -> str:
-        for name, value in self.job.secrets.items():
-            text = text.replace(value, f"${name}")
-        return text
+    def _end(self, board: Board, outcome: Outcome) -> None:
+        board.end(outcome._replace(detail=without_secrets(outcome.detail, self.job.secrets)))
 
     def _beat(self) -> None:
         while True:

@@ -15,7 +15,8 @@ from pathlib import Path
 
 import pytest
 
-from meshrun.launch.gcloud import ADDRESS, PROJECT, STANDING, Pod, TpuSettings, described, gcloud
+from meshrun.launch.gcloud import ADDRESS, PROJECT, STANDING, Pod, described, gcloud
+from meshrun.launch.tpu_settings import TpuSettings
 from tests.gcs import namespace
 
 pytestmark = pytest.mark.cluster

@@ -1,13 +1,14 @@
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from meshrun.configs import InputError
 from meshrun.launch import snapshot
 from meshrun.launch.site import Site, load_site
-from meshrun.launch.snapshot import take_snapshot
+from meshrun.launch.snapshot import Snapshot, take_snapshot
 
 
 @pytest.fixture
@@ -51,6 +52,14 @@ def test_it_runs_its_own_code_whatever_changes_later(project):
     )
     environment = os.environ | {"MESHRUN_PYTHON": sys.executable}
     assert subprocess.check_output(["bash", folder / "start.sh"], text=True, env=environment) == "1 hello\n"
+
+
+def test_simultaneous_launches_each_find_the_whole_archive(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    taken = Snapshot({"noise": os.urandom(2**20)})
+    with ThreadPoolExecutor(8) as pool:
+        assert all(pool.map(lambda _: taken.cache_archive().read_bytes() == taken.archive, range(64)))
+    assert os.listdir(tmp_path / "meshrun/snapshots") == [f"{taken.digest}.tar.gz"]
 
 
 def test_too_much_code_is_refused(project, monkeypatch):

@@ -11,12 +11,13 @@ import psutil
 import pytest
 
 from meshrun.configs.errors import InputError
-from meshrun.launch.gcloud import Pod, TpuSettings
+from meshrun.launch.gcloud import Pod
 from meshrun.launch.job import Job
 from meshrun.launch.restarts import RestartPolicy
 from meshrun.launch.site import validated
 from meshrun.launch.snapshot import Snapshot
 from meshrun.launch.tpu import Tpu
+from meshrun.launch.tpu_settings import TpuSettings
 from meshrun.launch.tpu_supervisor import load_state
 from tests.launch.tpu_cloud import stand_in_cloud
 from tests.support import wait_for
