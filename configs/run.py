@@ -94,7 +94,7 @@ class LogConfig(Section):
     """Metrics and progress."""
 
     every: Size = 10
-    """Steps between lines of `metrics.jsonl`. The loop waits for the device only at these."""
+    """Steps between lines of `metrics.jsonl`. The loop waits for the device at these, at saves and at chip checks."""
     tensorboard: bool = False
     """Also writes the metrics to `tensorboard/` in the run folder. Needs the `tensorboard` extra."""
     wandb: Text | None = None
