@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..configs.errors import Exit
-from ..trainer import hosts
+from ..trainer import hosts, joining
 from ..trainer.environment import simulate_cpu_devices
 from .arguments import Commands, add_command, add_config, add_cpu_devices, config_of
 
@@ -22,17 +22,16 @@ def add_to(commands: Commands) -> None:
 def run(args: argparse.Namespace) -> Exit:
     """Check the software, devices, links and storage that a run would use."""
     config = config_of(args)
-    if args.cpu_devices:
-        simulate_cpu_devices(args.cpu_devices)
+    simulate_cpu_devices(args.cpu_devices)
     with _stdout_to_stderr():
-        hosts.join()
+        joining.join()
         from ..trainer.doctor.report import examine
 
         report = examine(config)
     if hosts.is_leader():
         figures = {"healthy": not report.problems, **dataclasses.asdict(report)}
         print(json.dumps(figures) if args.json else report, flush=True)
-    hosts.leave()  # A launcher ends the job at the first failure, so nobody exits until the report is out.
+    joining.leave()  # A launcher ends the job at the first failure, so nobody exits until the report is out.
     return Exit.FAILED if report.problems else Exit.FINISHED
 
 

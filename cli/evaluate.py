@@ -3,7 +3,7 @@ import json
 
 from ..configs import InputError
 from ..corpus import open_eval
-from ..trainer import hosts
+from ..trainer import hosts, joining
 from ..trainer.environment import simulate_cpu_devices
 from ..trainer.progress import say
 from ..trainer.saved_model import open_model
@@ -22,7 +22,7 @@ def run(args: argparse.Namespace) -> None:
     saved, config, tokenizer = open_model(args.model, args.words)
     if config.data.eval is None:
         raise InputError(f"{args.model} has no evaluation data. Add data.eval=PATH to the command.")
-    hosts.join()
+    joining.join()
     with hosts.leader_first("data"):
         corpus = open_eval(config, tokenizer)
 

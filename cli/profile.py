@@ -22,8 +22,7 @@ def add_to(commands: Commands) -> None:
 def run(args: argparse.Namespace) -> None:
     """Profile a running job's next steps, and say what bounds them. Of any other run, show the last profile."""
     folder = RunFolder(args.folder)
-    if not folder.holds_run():
-        raise InputError(f"{folder.path} holds no run. Name the folder that run.dir named.")
+    folder.require_run()
     if args.steps > MOST_PROFILED_STEPS:
         raise InputError(
             f"--steps {args.steps}: a trace is held in memory. Ask for up to {MOST_PROFILED_STEPS}."

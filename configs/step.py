@@ -2,6 +2,11 @@ from typing import Literal
 
 from .section import Section, Size
 
+# The kernels and the planner share these.
+# A CPU wants a chunk in its cache, and an accelerator wants enough rows to hide reading the head.
+CHUNK_LOGITS = {"cpu": 2**23, "tpu": 2**26, "gpu": 2**28}
+MOST_GATHERED_WEIGHTS = 2**27  # A larger table is gathered a chunk of the vocabulary at a time.
+
 
 class StepConfig(Section):
     """How a step is computed. Only `precision` changes the result by more than rounding."""

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ..configs.step import CHUNK_LOGITS, MOST_GATHERED_WEIGHTS
 from .chips import Chip
 from .layouts import Choice, Work
 
@@ -11,8 +12,6 @@ MARGIN = 1.15
 # A TPU's runtime keeps a little, and on other chips meshrun lets XLA take nine tenths.
 _USABLE_ON_TPUS, _USABLE = 0.97, 0.9
 _MOMENTS = {"adamw": 2, "muon": 1, "sgd": 1, "adafactor": 0}
-# As in models/kernels/cross_entropy.py for a TPU, and sharding/vocabulary.py. Both import JAX.
-_LOGITS_AT_ONCE, _MOST_GATHERED = 2**26, 2**27
 
 
 class Memory(NamedTuple):
@@ -95,7 +94,7 @@ def _activations(work: Work, choice: Choice) -> float:
 def _loss(work: Work, choice: Choice, tokens: float) -> float:
     shards = choice.mesh.tensor * choice.mesh.stage
     head = work.model.outer_weights_used / shards
-    logits = 8 * min(tokens * head / work.stream, _LOGITS_AT_ONCE)
-    if head > _MOST_GATHERED and choice.weight_shards > shards:  # It is gathered a few words at a time.
+    logits = 8 * min(tokens * head / work.stream, CHUNK_LOGITS["tpu"])
+    if head > MOST_GATHERED_WEIGHTS and choice.weight_shards > shards:
         return logits + 8 * tokens * work.stream
     return logits + (4 + work.bytes) * head + 2 * work.bytes * tokens * work.stream

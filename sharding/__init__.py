@@ -1,1 +1,1 @@
-"""The mesh, and how arrays lie on it. Only this package names mesh axes."""
+"""The mesh, and how arrays lie on it. Models name only logical axes, which this package maps."""

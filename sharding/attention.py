@@ -35,9 +35,8 @@ def per_shard(kernel: Callable[..., Array], q: Array, k: Array, v: Array, segmen
         return kernel(q, k, v, segments, Share.whole(length))
     sizes = jax.sharding.get_abstract_mesh().shape
     shards = sizes["context"]
-    if shards > 1 and (
-        extra := -length % (2 * shards)
-    ):  # An image's patches and class token are an odd number.
+    # An image's patches and class token are an odd number.
+    if shards > 1 and (extra := -length % (2 * shards)):
         padded = (jnp.pad(x, [(0, 0), (0, extra)] + [(0, 0)] * (x.ndim - 2)) for x in (q, k, v, segments))
         return per_shard(kernel, *padded)[:, :length]
 

@@ -50,6 +50,11 @@ class Layout:
         )
 
     @property
+    def starved_axis(self) -> str | None:
+        """The innermost of those that cross the slow network though they need the fast one."""
+        return next((axis for axis in reversed(self.slow_axes) if axis not in ("data", "stage")), None)
+
+    @property
     def device(self) -> Any:
         """Any one of the devices, to tell what kind they are."""
         return self.mesh.devices.flat[0]

@@ -5,9 +5,9 @@ import math
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from ..configs.step import MOST_GATHERED_WEIGHTS
 from .axes import constrain, shard_count, spec
 
-MOST_GATHERED_WEIGHTS = 2**27
 _TILE = 1024
 
 

@@ -31,3 +31,10 @@ def test_a_lora_run_of_format_1_resumes_from_its_frozen_weights(tmp_path, monkey
     overrides = ["run.steps=4", "data.train=pairs.jsonl", "mesh={fsdp: 2, context: 4}"]
     _, metrics = train(load_config("run/config.yaml", overrides))
     np.testing.assert_allclose([row["loss"] for row in metrics], np.loadtxt("losses.txt"), rtol=1e-5)
+
+
+def test_a_finished_run_of_format_1_opens_in_a_notebook(tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "tests/stored/run-v1", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("meshrun.trainer.watch.audience.in_notebook", lambda: True)
+    assert int(train(load_config("run/config.yaml", ["data.train=text.txt"])).state.step) == 2

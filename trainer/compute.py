@@ -44,9 +44,9 @@ def choose_compute(config: RunConfig, layout: Layout) -> tuple[Compute, list[str
             yield f"{device.device_kind} has no {precision} matrix unit, so it is emulated: as coarse, and no faster."
         if slow_path:
             yield f"Attention takes the slow path, because {slow_path}."
-        if crossing := [axis for axis in layout.slow_axes if axis not in ("data", "stage")]:
+        if axis := layout.starved_axis:
             yield (
-                f"mesh.{crossing[-1]} crosses the slow network between slices or nodes. "
+                f"mesh.{axis} crosses the slow network between slices or nodes. "
                 "To keep it off, make data x stage a multiple of their number."
             )
         if pipeline:

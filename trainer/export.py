@@ -1,7 +1,6 @@
 """A folder that Transformers loads, or an adapter that PEFT does."""
 
 import itertools
-import json
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +10,7 @@ import safetensors.numpy
 
 from ..configs import RunConfig
 from ..configs.paths import Path
-from ..configs.storage import make_folder, write_atomically
+from ..configs.storage import make_folder, write_atomically, write_json
 from ..configs.weight_files import INDEX, SINGLE
 from ..corpus import Tokenizer
 from ..corpus.chat import stop_ids
@@ -42,17 +41,17 @@ def export_model(
     dtype = _write_shards(folder, lambda: model_tensors(blueprint, weights), dtype)
     ids: dict[str, Any] = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
     if model.fixed_length:
-        _write_json(folder / "preprocessor_config.json", _image_processor(model))
+        write_json(folder / "preprocessor_config.json", _image_processor(model))
     elif tokenizer:
         stops, generation = stop_ids(tokenizer), tokenizer.settings.pop("generation", {})
         ids = {key: tokenizer.id_of(key.removesuffix("_id")) for key in ids}
         ids["eos_token_id"] = stops if stops[1:] else stops[0]
         if model.causal:
-            _write_json(
+            write_json(
                 folder / "generation_config.json", ids | generation | {"eos_token_id": ids["eos_token_id"]}
             )
         _write_tokenizer(folder, tokenizer)
-    _write_json(folder / "config.json", theirs | ids | {"dtype": dtype, "torch_dtype": dtype})
+    write_json(folder / "config.json", theirs | ids | {"dtype": dtype, "torch_dtype": dtype})
 
 
 def export_adapter(saved: Saved, config: RunConfig, tokenizer: Tokenizer, folder: Path, dtype: str) -> None:
@@ -63,7 +62,7 @@ def export_adapter(saved: Saved, config: RunConfig, tokenizer: Tokenizer, folder
     if not config.model.fixed_length:
         tokenizer.settings.pop("generation", None)
         _write_tokenizer(folder, tokenizer)
-    _write_json(folder / "adapter_config.json", adapter_config(program.blueprint, params))
+    write_json(folder / "adapter_config.json", adapter_config(program.blueprint, params))
 
 
 def _write_shards(folder: Path, tensors: Callable[[], Tensors], dtype: str) -> str:
@@ -84,7 +83,7 @@ def _write_shards(folder: Path, tensors: Callable[[], Tensors], dtype: str) -> s
     for file, part in itertools.groupby(tensors(), key=lambda pair: files[pair[0]]):
         _write_tensors(folder / file, part, _TYPES[dtype])
     if shards > 1:
-        _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": files})
+        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": files})
     return dtype
 
 
@@ -110,7 +109,3 @@ def _image_processor(model: Any) -> dict[str, Any]:
     }
     size = {"height": model.image_size, "width": model.image_size}
     return {"image_processor_type": "ViTImageProcessor", "size": size, **each_channel}
-
-
-def _write_json(file: Path, value: dict[str, Any]) -> None:
-    write_atomically(file, [json.dumps(value, indent=2).encode() + b"\n"])

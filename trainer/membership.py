@@ -47,9 +47,11 @@ def gpu_share(gpus: int, sharers: list[int], process: int) -> list[int]:
 
 def _member(env: Environment, count: str, number: str, coordinator: Callable[[], str]) -> Membership | None:
     try:
-        if (processes := _integer(env, count)) == 1:
+        if (processes := whole_number(env, count)) == 1:
             return None
-        member = Membership(env.get("MESHRUN_COORDINATOR") or coordinator(), processes, _integer(env, number))
+        member = Membership(
+            env.get("MESHRUN_COORDINATOR") or coordinator(), processes, whole_number(env, number)
+        )
     except KeyError as missing:
         raise InputError(f"{count} is set, but {missing.args[0]} is not. Set both, or neither.") from None
     if member.process >= processes:
@@ -59,7 +61,7 @@ def _member(env: Environment, count: str, number: str, coordinator: Callable[[],
     return member
 
 
-def _integer(env: Environment, name: str) -> int:
+def whole_number(env: Environment, name: str) -> int:
     if not env[name].isdecimal():
         raise InputError(f"{name} is {env[name]!r}. It must be a whole number.")
     return int(env[name])

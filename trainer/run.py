@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, NamedTuple
 from ..configs import RunConfig
 from ..configs.errors import Explained
 from ..configs.tables import Table
+from ..journal import RunFolder
 from ..journal.claim import Claim
 from ..journal.lines import Row
-from . import hosts
+from . import hosts, joining
 from .start import plan_start
 
 if TYPE_CHECKING:
@@ -56,13 +57,13 @@ def train(config: RunConfig, callback: Callable[[Row], object] | None = None) ->
 
     `callback` gets each logged step's metrics. If it raises, the run saves and stops, and `train` raises that error.
     """
-    return train_since(config, time.time(), callback)
+    return TrainResult(train_since(config, time.time(), callback), RunFolder(config.run.dir).metrics())
 
 
 def train_since(
     config: RunConfig, began: float, callback: Callable[[Row], object] | None = None
-) -> TrainResult:
-    hosts.join()
+) -> "TrainState":
+    joining.join()
     with contextlib.ExitStack() as stack:
         with hosts.leader_first("data"):
             start, claim = plan_start(config), None
@@ -81,4 +82,4 @@ def train_since(
     if (step := int(state.step)) < config.run.steps:
         raise Stopped(f"Saved step {step} in {start.folder.path}. The same command carries on from there.")
     hosts.barrier("journal closed")
-    return TrainResult(state, start.folder.metrics())
+    return state

@@ -9,7 +9,7 @@ from ..configs import InputError
 from ..corpus import Tokenizer
 from ..corpus.chat import Chat, stop_ids
 from ..corpus.tokens import Ids
-from . import hosts
+from . import joining
 from .saved_model import open_model
 
 
@@ -27,15 +27,17 @@ def sample(
 ) -> str:
     """The continuation alone. `model` is a run, `RUN/checkpoints/STEP`, or a Hugging Face folder or name."""
     if not 0 < top_p <= 1:
-        raise InputError(f"top-p is a probability above 0 and at most 1, not {top_p}.")
-    if not (min(max_tokens, seed) >= 0 and temperature >= 0 and (top_k is None or top_k >= 1)):
-        raise InputError("max_tokens, temperature and seed must be 0 or more, and top_k 1 or more.")
+        raise InputError(f"top_p (--top-p) is a probability above 0 and at most 1, not {top_p}.")
+    if not (max_tokens >= 0 and temperature >= 0 and (top_k is None or top_k >= 1)):
+        raise InputError("max_tokens and temperature must be 0 or more, and top_k 1 or more.")
+    if not 0 <= seed < 2**32:
+        raise InputError(f"The seed must be from 0 to {2**32 - 1}, not {seed}.")
     saved, config, tokenizer = open_model(os.fspath(model), overrides)
     if not config.model.causal:
         raise InputError(f"model.family={config.model.family} does not generate text. Use `meshrun eval`.")
     tokens = _as_a_turn(prompt, tokenizer) if chat else tokenizer.encode(prompt)
     tokens = tokens if len(tokens) else np.array([tokenizer.eos_id])
-    hosts.join()
+    joining.join()
 
     from ..models.blueprint import overlaid
     from .generation import Sampler, generate
@@ -50,9 +52,9 @@ def sample(
 
 def _as_a_turn(prompt: str, tokenizer: Tokenizer) -> Ids:
     if not (template := tokenizer.settings.get("chat_template")):
-        raise InputError("--chat needs a chat template, and this model has none. Leave the flag out.")
+        raise InputError("A chat needs a chat template, and this model has none. Leave out --chat or `chat`.")
     try:
         text = Chat(tokenizer, template).render([{"role": "user", "content": prompt}], reply=True)
     except ValueError as error:
-        raise InputError(f"--prompt: {error}") from None
+        raise InputError(f"The prompt: {error}") from None
     return tokenizer.encode_chat([text])[0]

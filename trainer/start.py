@@ -8,7 +8,6 @@ from typing import Any
 from ..configs import InputError, RunConfig
 from ..configs.families.classifier import ClassifierConfig
 from ..configs.init_from import run_behind
-from ..configs.loading import config_from, read_tree
 from ..configs.mesh import MeshConfig
 from ..configs.paths import as_path
 from ..configs.weight_files import stored_tensors
@@ -30,10 +29,6 @@ class Start:
     """The newest checkpoint that seems sound."""
     kept: list[int]
     """The checkpoints that the run folder held."""
-
-    @property
-    def step(self) -> int:
-        return self.origin.step if self.origin else 0
 
 
 def plan_start(config: RunConfig) -> Start:
@@ -81,7 +76,7 @@ def _with_recorded_skips(config: RunConfig, origin: Saved | None) -> RunConfig:
     """The batches that rollbacks have left out stay out, without the user having to say so."""
     folder, skips = RunFolder(config.run.dir), origin.config.data.skipped_until(origin.step) if origin else ()
     if folder.holds_run():
-        skips += config_from(read_tree(folder.config_path)).data.skip_batches
+        skips += folder.config().data.skip_batches
     return config.model_copy(update={"data": config.data.skipping(skips)})
 
 

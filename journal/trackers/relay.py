@@ -14,7 +14,7 @@ from typing import Any, Protocol
 
 from ..faults import without_secrets
 from ..folder import RunFolder
-from ..lines import Row
+from ..lines import Row, parse_row, raw_lines
 
 type Point = tuple[int, dict[str, float]]
 
@@ -61,9 +61,8 @@ class Relay:
     def _run(self) -> None:
         rows: list[Row] = []
         step, ending, retry_at, pause = 0, False, 0.0, RETRY_SECONDS
-        rewinds: list[
-            int
-        ] = []  # Any of them means that the tracker must be brought in line with the journal.
+        # Any of them means that the tracker must be brought in line with the journal.
+        rewinds: list[int] = []
         while not ending and not self._given_up:
             match self.inbox.get():
                 case None:
@@ -92,8 +91,9 @@ class Relay:
     def _missing(self, back_to: int, step: int, rows: list[Row]) -> list[Row]:
         has = self._tracker.rewind(back_to)
         # On gs:// the journal's newest rows may not be readable yet.
-        known = {row["step"]: row for row in (*self._folder.metrics(), *rows)}
-        return [known[n] for n in sorted(known) if has < n <= step]
+        stored = filter(None, map(parse_row, raw_lines(self._folder.metrics_path)))
+        missing = {row["step"]: row for row in itertools.chain(stored, rows) if has < row["step"] <= step}
+        return [missing[n] for n in sorted(missing)]
 
     def _send(self, rows: list[Row]) -> None:
         for batch in itertools.batched(rows, _BATCH_ROWS):

@@ -12,12 +12,11 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
+from ...configs.step import CHUNK_LOGITS
 from ...sharding.axes import constrain, gathered, mesh_axes, shard_count, spec
 from ...sharding.vocabulary import in_chunks, too_large
 from .plain_attention import soft_cap
 
-# A CPU wants a chunk in its cache, and an accelerator wants enough rows to hide reading the head.
-CHUNK_LOGITS = {"cpu": 2**23, "tpu": 2**26, "gpu": 2**28}
 _NEVER = -1e30  # Finite, because a whole chunk may be padding.
 
 

@@ -120,7 +120,12 @@ def test_gpus_that_do_not_split_evenly_are_refused():
 
 
 def python(script, env):
-    command = [sys.executable, "-P", "-c", f"import sys; from meshrun.trainer import hosts\n{script}"]
+    command = [
+        sys.executable,
+        "-P",
+        "-c",
+        f"import sys; from meshrun.trainer import hosts, joining\n{script}",
+    ]
     return subprocess.Popen(command, env=os.environ | env, stdout=subprocess.PIPE, text=True)
 
 
@@ -128,27 +133,27 @@ def python(script, env):
     ("before", "env"), [("", ALLOCATION), ("sys.modules['ipykernel'] = sys", srun(2, 0, nodes=1))]
 )
 def test_a_lone_process_does_not_import_jax(before, env):
-    process = python(f"{before}\nhosts.join(); print('jax' in sys.modules)", env)
+    process = python(f"{before}\njoining.join(); print('jax' in sys.modules)", env)
     assert process.communicate(timeout=120)[0] == "False\n"
 
 
 def test_a_program_that_already_computes_stays_alone(monkeypatch):
     import jax
 
-    from meshrun.trainer import hosts
+    from meshrun.trainer import joining
 
     jax.devices()
     for name, value in srun(2, 0, nodes=1).items():
         monkeypatch.setenv(name, value)
-    assert hosts.expected_processes() == 1
+    assert joining.expected_processes() == 1
 
 
 def test_tasks_of_srun_join_on_loopback_and_split_their_gpus():
     script = """
 import json, os, jax, psutil
 del os.environ["JAX_PLATFORMS"]  # JAX has read it; meshrun would leave the GPUs alone.
-hosts.hardware.nvidia_gpus = lambda: list("abcd")
-hosts.join()
+joining.hardware.nvidia_gpus = lambda: list("abcd")
+joining.join()
 listening = [c.laddr.ip for c in psutil.Process().net_connections() if c.status == "LISTEN"]
 print(json.dumps([hosts.gather(jax.config.values["jax_cuda_visible_devices"]), listening]))
 """

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
+from jax.profiler import TraceAnnotation
 from jaxtyping import Array, Shaped
 
 from ...journal import Journal
@@ -15,6 +16,7 @@ from ..doctor.devices import Device, slow, survey
 from ..program import Program
 from ..state import TrainState
 from ..step import Metrics
+from ..watch.timeline import PAUSE
 from .peers import report_slow
 from .setbacks import Miscomputed
 
@@ -30,11 +32,11 @@ class ChipChecks:
         """Does a step twice. Its input waits in host memory, as the devices may have no room for two states."""
         program = self._program
         jax.block_until_ready(state)
-        with self._ledger.during("checks"):
+        with self._ledger.during("checks"), TraceAnnotation(PAUSE):
             self._prints(state, step)
             before = to_host(program.to_stored(state))
-            with self._ledger.during("steps"):
-                state, first = jax.block_until_ready(do_step(state))
+        state, first = jax.block_until_ready(do_step(state))
+        with self._ledger.during("checks"), TraceAnnotation(PAUSE):
             prints = self._prints(state, step)
             jax.tree.map(lambda array: array.delete(), state)
             state, second = do_step(program.to_live(from_host(before, program.stored)))

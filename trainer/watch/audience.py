@@ -3,7 +3,6 @@
 import contextlib
 import sys
 from collections.abc import Callable
-from typing import Self
 
 from ...journal import Journal
 from ...journal.ledger import Ledger
@@ -18,22 +17,17 @@ from .gauges import Gauges
 from .screens import Lines, LiveLine
 
 
-class Audience:
+class Audience(contextlib.ExitStack):
     def __init__(
         self, start: Start, journal: Journal, ledger: Ledger, callback: Callable[[Row], None]
     ) -> None:
-        self._journal, self._callback, self._open = journal, callback, contextlib.ExitStack()
+        super().__init__()
+        self._journal, self._callback = journal, callback
         self._trackers = None
         if hosts.is_leader():
-            self._trackers = self._open.enter_context(Trackers(start.folder, start.config, say))
-        self._gauges = self._open.enter_context(contextlib.closing(Gauges(start.config, ledger)))
-        self._screen = self._open.enter_context(contextlib.closing(_screen(start)))
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self._open.__exit__(*error)  # pyright: ignore[reportArgumentType]
+            self._trackers = self.enter_context(Trackers(start.folder, start.config, say))
+        self._gauges = self.enter_context(contextlib.closing(Gauges(start.config, ledger)))
+        self._screen = self.enter_context(contextlib.closing(_screen(start)))
 
     def rewind(self, step: int) -> None:
         """The run goes on from this step."""

@@ -21,21 +21,23 @@ class Cell(Lines):
 
         super().__init__(steps)
         self._rows, self._handle, self._next_at = folder.metrics(), DisplayHandle(), 0.0
+        self._latest: Row | None = None
 
     def rewind(self, step: int) -> None:
         self._rows = [row for row in self._rows if row["step"] <= step]
 
     def show(self, row: Row) -> None:
         self._rows.append(row)
+        self._latest = row
         if time.monotonic() >= self._next_at:
-            self._draw()
+            self._draw(row)
 
     def close(self) -> None:
-        if self._rows:
-            self._draw()
+        if self._latest:
+            self._draw(self._latest)
 
-    def _draw(self) -> None:
-        began, last = time.monotonic(), self._rows[-1]
+    def _draw(self, last: Row) -> None:
+        began = time.monotonic()
         page = (
             f'<progress value="{last["step"]}" max="{self.steps}" style="width: 640px; max-width: 100%"></progress>'
             f"<pre>{html.escape(line := progress_line(last, self.steps))}</pre>{_plot(self._rows, self.steps)}"

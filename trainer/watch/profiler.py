@@ -14,12 +14,12 @@ from ...configs.paths import Path, is_remote
 from ...configs.storage import make_folder, write_atomically
 from ...journal import Journal, RunFolder
 from ...journal.faults import without_secrets
-from ...journal.profiles import describe, take_request
+from ...journal.profiles import describe, leave_request, take_request
 from .. import hosts
 from ..program import Program
 from ..progress import say
 from .operations import read_operations
-from .timeline import STEP, seconds_spent
+from .timeline import END, STEP, seconds_spent
 from .verdict import judge
 
 
@@ -40,24 +40,33 @@ class Profiler:
     def __exit__(self, *_: object) -> None:
         self.stop()
         self._thread.shutdown()
+        if count := self._errand.result():  # After a rollback, the next stretch of steps answers it.
+            with self._never_failing():
+                leave_request(self._folder, count)
 
     @contextlib.contextmanager
     def step(self, step: int, before: jax.Array) -> Iterator[None]:
         """`before` is a result of the step before, which the devices may still be working on."""
-        if self._tracing and not self._tracing[0] <= step <= self._tracing[1]:
+        if self._tracing and step > self._tracing[1]:
             before.block_until_ready()
             self.stop()
         if hosts.is_leader() and not self._tracing and (last := self._last_to_trace(step)):
             before.block_until_ready()
             self._start(step, last)
         self._step = step
-        with jax.profiler.StepTraceAnnotation(STEP, step_num=step):
+        with (
+            jax.profiler.StepTraceAnnotation(STEP, step_num=step)
+            if self._tracing
+            else contextlib.nullcontext()
+        ):
             yield
 
     def stop(self) -> None:
         if self._tracing:
             first, _, scratch = self._tracing
-            self._tracing, self._errand = None, self._thread.submit(self._finish, first, self._step, scratch)
+            with jax.profiler.TraceAnnotation(END):  # The next step may begin before the trace has stopped.
+                self._tracing = None
+            self._errand = self._thread.submit(self._finish, first, self._step, scratch)
 
     def _last_to_trace(self, step: int) -> int | None:
         if self._wanted and self._wanted[0] <= step <= self._wanted[1]:

@@ -7,8 +7,8 @@ from typing import Any
 
 from .operations import Operation
 
-STEP, DATA, PAUSE = "train", "wait for data", "pause"
-"""The loop's annotations. A pause, to evaluate or to save, is no part of a step."""
+_ANNOTATIONS = STEP, DATA, PAUSE, END = "train", "wait for data", "pause", "end of the profile"
+"""The loop's annotations. A pause, to evaluate, save or check the chips, is no part of a step."""
 IDLE = "idle"
 
 type Span = tuple[float, float, str]
@@ -26,6 +26,8 @@ def seconds_spent(profile: Any, operations: Mapping[str, Operation]) -> dict[str
         owners = [] if running[PAUSE] else _owners(running, operations)
         for owner in owners:
             spent[owner] += (now - before) / 1e9 / len(owners)
+        if name == END:
+            break
         running[name] -= ending
         running, before = +running, now
     return spent
@@ -41,7 +43,7 @@ def _owners(running: Counter[str], operations: Mapping[str, Operation]) -> list[
 
 def _host_spans(profile: Any) -> Iterator[Span]:
     for line in profile.find_plane_with_name("/host:CPU").lines:
-        yield from (_span(event, event.name) for event in line.events if event.name in (STEP, DATA, PAUSE))
+        yield from (_span(event, event.name) for event in line.events if event.name in _ANNOTATIONS)
 
 
 def _device_spans(profile: Any) -> Iterator[Span]:

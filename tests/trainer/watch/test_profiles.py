@@ -31,9 +31,11 @@ def test_wide_layers_are_bound_by_compute_and_the_trace_names_their_scopes(tmp_p
         "model={layers: 1, d_model: 1024, heads: 4, mlp_dim: 2048}",
         "data.batch_size=64",
         "step.remat=full",
+        "recovery.check_every=4",
     )
     profile = profile_of(tmp_path, *wide)
     assert (profile["bound"], profile["operations"][0]["kind"]) == ("compute", "compute")
+    assert profile["shares"]["input"] < 0.1  # The check of the chips is no part of a step.
     assert "step.remat=dots" in profile["advice"]
     assert next(iter(profile["scopes"])) == "mlp"
     assert {"attention", "attention/mix", "norm", "embedding", "loss", "optimizer"} < set(profile["scopes"])
@@ -59,7 +61,8 @@ def test_a_slow_reader_is_bound_by_input(tmp_path, monkeypatch):
 def test_a_large_update_for_two_tokens_is_bound_by_memory(tmp_path):
     keys = "model={layers: 1, d_model: 512, heads: 4, mlp_dim: 4096}", "data.batch_size=1", "data.seq_len=2"
     profile = profile_of(tmp_path, *keys)
-    assert (profile["bound"], next(iter(profile["scopes"]))) == ("memory", "optimizer")
+    assert (profile["bound"], profile["shares"]["compute"]) == ("memory", 0)
+    assert set(list(profile["scopes"])[:2]) == {"mlp", "optimizer"}
     assert "data.batch_size" in profile["advice"]
 
 
