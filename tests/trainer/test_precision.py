@@ -26,7 +26,9 @@ CHIPS = {
 
 def choose(chip, *overrides):
     config = tiny("data.seq_len=128", *overrides)
-    return choose_compute(config, SimpleNamespace(device=CHIPS[chip], sizes=config.mesh_on(1), slow_axes=()))
+    return choose_compute(
+        config, SimpleNamespace(device=CHIPS[chip], sizes=config.mesh_on(1), starved_axis=None)
+    )
 
 
 @pytest.mark.parametrize(

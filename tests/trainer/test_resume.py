@@ -122,7 +122,7 @@ def test_a_changed_past_is_refused_and_nothing_is_touched(world, stopped, tmp_pa
 def test_the_future_may_change(world, stopped):
     root = world[0]
     sources = f"data.train=[{{path: {root}/a.jsonl, weight: 3}}, {{path: {root}/b.jsonl, weight: {{5: 1}}}}]"
-    assert plan_start(stopped(sources, "data.eval=synthetic", "optimizer.lr=0.1")).step == 5
+    assert plan_start(stopped(sources, "data.eval=synthetic", "optimizer.lr=0.1")).origin.step == 5
 
 
 def test_a_newer_format_is_refused(stopped, tmp_path):
