@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+import time
 import uuid
 import zipfile
 from collections.abc import Callable
@@ -18,6 +19,9 @@ from .. import hosts
 from ..state import TrainState
 from .arrays import finish_writing, start_writing
 from .shards import Shards, to_host
+
+# At the first error Orbax stops waiting for its other writes, which would bring a deleted folder back.
+_STRAGGLER_SECONDS = 0.5
 
 
 class Tier(Protocol):
@@ -56,6 +60,7 @@ class Durable:
 
     def discard(self, step: int) -> None:
         if hosts.is_leader():
+            time.sleep(_STRAGGLER_SECONDS)
             self._folder.delete_checkpoint(step)
 
     def prune(self, step: int) -> None:
