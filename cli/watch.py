@@ -70,7 +70,10 @@ def stop(args: argparse.Namespace) -> None:
     """Have a launched job save and end, and free what it holds."""
     launch = _launch_of(args)
     launch.launcher.stop(launch.handle)
-    print("Asked the job to save and stop. `meshrun status` says when it has.", file=sys.stderr)
+    print(
+        "Asked the job, if it still runs, to save and stop. `meshrun status` says when it has.",
+        file=sys.stderr,
+    )
 
 
 def follow(launch: Launch, process: int, out: TextIO) -> Progress:

@@ -31,6 +31,17 @@ class Job:
         if self.processes < 1:
             raise InputError(f"--processes is {self.processes}. A job needs at least 1.")
 
+    def hidden_accelerators(self, *, tpus: bool) -> list[str]:
+        """Warnings of variables that suit a laptop, and would waste a cluster."""
+        warnings, first = [], self.environment.get("JAX_PLATFORMS", "").partition(",")[0]
+        if first == "cpu" or (first and (first == "tpu") != tpus):
+            warnings.append("JAX_PLATFORMS goes to the hosts, and keeps them off their chips. Unset it.")
+        if tpus and "TPU_SKIP_MDS_QUERY" in self.environment:
+            warnings.append(
+                "TPU_SKIP_MDS_QUERY goes to the hosts, and hides their slice from them. Unset it."
+            )
+        return warnings
+
 
 def worker_environment(host: int, members: Sequence[int], coordinator: str) -> dict[str, str]:
     """A host keeps its number while the job shrinks and grows. Its process does not."""

@@ -68,9 +68,9 @@ class Kubernetes(Launcher[KubernetesSettings]):
                 f"run.dir ({job.run_dir}) is on no volume: pods will not share it, and checkpoints will "
                 "vanish with them. Use gs://, or --volumes PATH=pvc:CLAIM."
             )
-        if not pods_of(s).accelerators and not any("/" in name for name in s.resources):
-            warnings.append("The pods ask for no accelerator, and will train on CPUs. Set --gpus or --on.")
-        return warnings
+        if asked := [*pods_of(s).accelerators, *(name for name in s.resources if "/" in name)]:
+            return warnings + job.hidden_accelerators(tpus="google.com/tpu" in asked)
+        return [*warnings, "The pods ask for no accelerator, and will train on CPUs. Set --gpus or --on."]
 
     def render(self, job: Job) -> str:
         return to_yaml(Manifest(job, self.settings).objects())

@@ -63,7 +63,8 @@ def smaller_sizes(config: RunConfig, launcher: Launcher, fewest: int, devices: i
         slices = f", in whole slices of {group}," * (group > 1)
         raise InputError(
             f"--min-processes {fewest}: no number of processes below {most}{slices} suits mesh={config.mesh} "
-            f"and data.batch_size={config.data.batch_size}. Set an axis of the mesh to -1, or allow fewer."
+            f"and data.batch_size={config.data.batch_size}. Set an axis of the mesh to -1 if none is, take a batch "
+            "that fewer processes divide, or allow fewer."
         )
     return tuple(sizes)
 

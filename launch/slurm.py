@@ -84,9 +84,10 @@ class Slurm(Launcher[SlurmSettings]):
             raise InputError(f"A container cannot mount {bad[0]}. Use a path without commas and colons.")
         if s.gpu_type and not s.gpus:
             raise InputError(f"--gpu-type {s.gpu_type} needs --gpus, the number on each node.")
+        warnings = job.hidden_accelerators(tpus=False) if s.gpus else []
         if s.gpus and not (s.cpus or s.exclusive or re.search("cpus|exclusive", " ".join(s.options))):
-            return ["Slurm may give each node's process one CPU core. Set --cpus or --exclusive."]
-        return []
+            warnings.append("Slurm may give each node's process one CPU core. Set --cpus or --exclusive.")
+        return warnings
 
     def render(self, job: Job) -> str:
         """Also unpacks the snapshot, without which the script could not be submitted by hand."""

@@ -50,13 +50,7 @@ class Tpu(Launcher[TpuSettings]):
                 f"run.dir is {job.run_dir}, but TPU hosts share no disk and lose theirs with the slice. "
                 "Use gs://, unless they and this machine all mount that folder."
             )
-        if "tpu" not in (job.environment.get("JAX_PLATFORMS") or "tpu"):
-            warnings.append("JAX_PLATFORMS goes to the hosts, and keeps them off their TPUs. Unset it.")
-        if "TPU_SKIP_MDS_QUERY" in job.environment:
-            warnings.append(
-                "TPU_SKIP_MDS_QUERY goes to the hosts, and hides their slice from them. Unset it."
-            )
-        return warnings
+        return warnings + job.hidden_accelerators(tpus=True)
 
     def render(self, job: Job) -> str:
         return launch_script(Pod(self.settings, job.name), job, str(job.snapshot.cache_archive()))

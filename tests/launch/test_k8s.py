@@ -144,6 +144,18 @@ def test_warnings(values, run_dir, expected):
 
 
 @pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ({"gpus": 8, "nodes": 2}, ["JAX_PLATFORMS"]),
+        ({"on": "v5e:32"}, ["JAX_PLATFORMS", "TPU_SKIP_MDS_QUERY"]),
+    ],
+)
+def test_variables_that_hide_the_chips_draw_warnings(values, expected):
+    laptop = job(run_dir="gs://bucket/run", environment={"JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1"})
+    assert [warning.split()[0] for warning in launcher(**values).check(laptop)] == expected
+
+
+@pytest.mark.parametrize(
     ("values", "message"),
     [
         *(({"name": name}, "--name") for name in ["My_Run", "1st", "a-", "a" * 41, "a\n"]),

@@ -134,6 +134,15 @@ def test_one_task_gets_all_of_a_nodes_gpus_and_no_secret_is_written(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("gpus", "platforms", "warned"), [(4, "cpu", 1), (4, "cpu,cuda", 1), (4, "cuda,cpu", 0), (0, "cpu", 0)]
+)
+def test_a_variable_that_hides_the_gpus_draws_a_warning(tmp_path, gpus, platforms, warned):
+    launcher = slurm(tmp_path, exclusive=True, **({"gpus": gpus} if gpus else {}))
+    warnings = launcher.check(job(environment={"JAX_PLATFORMS": platforms}))
+    assert [warning.split()[0] for warning in warnings] == ["JAX_PLATFORMS"] * warned
+
+
+@pytest.mark.parametrize(
     ("time", "seconds"), [(None, 300), (4, 60), ("2:00", 30), ("0:10:00", 150), ("0-0:8", 120), ("2-0", 300)]
 )
 def test_the_signal_to_save_leaves_most_of_a_short_limit(tmp_path, time, seconds):
