@@ -36,7 +36,8 @@ def fetch(name: str, needed: Iterable[str], optional: Iterable[str] = (), *, key
     except errors.RemoteEntryNotFoundError:
         problem = f"has no {file}. Save it again with a recent Transformers, and name that folder"
     except Exception as error:  # Those of the HTTP client share no narrower base with the library's own.
-        problem = f"is not a path, and the Hub gave no {file} ({type(error).__name__}). Check the name and the network"
+        problem = f"is no folder here, and the Hub gave no {file} ({type(error).__name__}). "
+        problem += "Check the name and the network"
     raise InputError(f"{key}: {name} {problem}.")
 
 

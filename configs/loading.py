@@ -24,6 +24,11 @@ def load_config(name_or_path: str | os.PathLike[str] = "quickstart", overrides: 
     return config_from(read_tree(name_or_path), overrides)
 
 
+def require_config(config: object) -> None:
+    if not isinstance(config, RunConfig):
+        raise InputError(f"A config is needed, not a {type(config).__name__}. Get one from load_config.")
+
+
 def read_tree(name_or_path: str | os.PathLike[str]) -> dict[str, Any]:
     """The keys that a file and its ancestors state, unchecked and with nothing derived."""
     return _read(os.fspath(name_or_path), extended_by=())

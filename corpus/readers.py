@@ -200,7 +200,9 @@ def _decode(data: bytes, file: File, position: int) -> str:
     try:
         return data.decode()
     except UnicodeDecodeError as error:
-        problem = f"byte 0x{data[error.start]:02X} is not UTF-8. Convert the file to UTF-8 or leave it out."
+        packed = file.path.lower().endswith((".xz", ".bz2", ".zip", ".lz4", ".7z"))
+        remedy = "Only .gz and .zst are unpacked: unpack the file" if packed else "Convert the file to UTF-8"
+        problem = f"byte 0x{data[error.start]:02X} is not UTF-8. {remedy} or leave it out."
         raise _bad_line(file, position + error.start, problem) from None
 
 

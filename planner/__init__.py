@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from ..configs import InputError, RunConfig
+from ..configs.loading import require_config
 from .chips import catalogue, chip_named, parse_on
 from .cluster import Cluster
 from .question import Question
@@ -15,6 +16,7 @@ def plan(
     config: RunConfig, on: str | Sequence[str], *, tokens: float | None = None, keep_layout: bool = False
 ) -> Plans:
     """`meshrun plan`, with a plan for each cluster in `on`, such as `h100:512`."""
+    require_config(config)
     if tokens is not None and (isinstance(tokens, str) or not 1 <= tokens <= 1e20):
         raise InputError(f"tokens={tokens!r} is not a number from 1 to 1e20. Write it as 15e12.")
     question, wanted = (

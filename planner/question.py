@@ -24,9 +24,6 @@ _ASSUMED_FOR_TOTALS = (
     *("hours_between_failures", "restart_seconds", "storage_mb_per_s"),
 )
 _UNLOCKS = {"usd_per_hour": "cost", "watts": "energy", "purchase_usd": "the cost of owning"}
-_FASTER = (
-    "`mesh: auto` runs the first layout, which keeps the config's remat and microbatches. Another is faster."
-)
 PRICES_OF = 2025
 
 
@@ -93,18 +90,24 @@ class Question:
             "memory_parts_gib": {name: size * chip.devices / GIB for name, size in memory._asdict().items()},
             "step_parts_seconds": timing._asdict(),
             "bound_by": timing.bound_by,
-            "error": efficiency.error,
+            "relative_error": efficiency.error,
             "step_seconds_range": [timing.seconds / (1 + sign * efficiency.error) for sign in (1, -1)],
             "tokens_per_s": plan["tokens_per_s_per_chip"] * cluster.chips,
             "layouts": layouts,
         }
         plan |= totals_of(work, cluster, timing.seconds, self.tokens) if self.tokens else {}
         assumed = _ASSUMED * (cluster.islands > 1) + _ASSUMED_FOR_TOTALS * bool(self.tokens)
+        notes = self._notes(work, chip)
+        saved = 1 - min(each.timing.seconds for each in estimates) / timing.seconds
+        if saved >= 0.01 and any(each.rank < estimates[0].rank for each in estimates):
+            notes.append(
+                "These figures are for what `mesh: auto` runs, which keeps the config's remat and microbatches. "
+                f"The fastest layout takes {saved:.0%} less time: paste its overrides."
+            )
         return plan | {
             "assumptions": {key: getattr(chip, key) for key in assumed},
             "prices_of": PRICES_OF,
-            "notes": self._notes(work, chip)
-            + [_FASTER] * any(each.rank < estimates[0].rank for each in estimates),
+            "notes": notes,
         }
 
     def _layout(self, work: Work, cluster: Cluster, estimate: Estimate) -> Plan:

@@ -75,10 +75,12 @@ def fewest_chips(work: Work, chip: Chip) -> float:
 def does_not_fit(work: Work, cluster: Cluster) -> InputError:
     chip, fewest = cluster.chip, fewest_chips(work, cluster.chip)
     problem = f"{work.parameters:,} parameters on rows of {work.length:,} tokens fit {cluster} in no layout."
-    with contextlib.suppress(InputError):  # More chips may take a figure that the catalogue lacks.
+    try:
         for larger in usual_clusters(chip, max(fewest, cluster.chips + 1)):
             if any(_fitting(work, larger, mesh, _LEANEST) for mesh in meshes(work, larger)):
                 return InputError(f"{problem} They need {larger.chips:,} chips: --on {larger}.")
+    except InputError as missing:
+        return InputError(f"{problem} More chips cannot be planned: {missing}")
     return InputError(
         f"{problem} Their state alone needs {math.ceil(fewest):,} chips, and no larger cluster was found that suits "
         f"data.batch_size={work.config.data.batch_size}. Raise the batch, shorten the rows, or take larger chips."

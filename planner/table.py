@@ -70,7 +70,7 @@ def _rows(plans: list[Plan]) -> Iterator[Row]:
     yield "bound by", key("bound_by"), "{}"
     yield "tokens a second", key("tokens_per_s"), "{}"
     yield "  a chip", key("tokens_per_s_per_chip"), "{}"
-    yield "MFU", lambda plan: f"{plan['mfu']:.1%} ± {100 * plan['mfu'] * plan['error']:.0f}", "{}"
+    yield "MFU", lambda plan: f"{plan['mfu']:.1%} ± {100 * plan['mfu'] * plan['relative_error']:.0f}", "{}"
     if "days" not in plans[0]:
         return
     yield "days", key("days"), "{}"

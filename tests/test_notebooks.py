@@ -10,6 +10,9 @@ import pytest
 from jupyter_client.manager import start_new_kernel
 from PIL import Image
 
+from meshrun.configs import InputError
+from meshrun.planner import plan
+from meshrun.trainer import layout, train
 from tests.support import ROOT, TINY, kept_steps, rows, wait_for
 
 
@@ -77,3 +80,9 @@ def test_an_interrupted_cell_saves_and_can_be_run_again(tmp_path):
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)
+
+
+@pytest.mark.parametrize(("call", "arguments"), [(train, ()), (layout, (8,)), (plan, ("h100:8",))])
+def test_a_name_in_place_of_a_config_is_explained(call, arguments):
+    with pytest.raises(InputError, match="Get one from load_config"):
+        call("quickstart", *arguments)

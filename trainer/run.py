@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ..configs import RunConfig
 from ..configs.errors import Explained
+from ..configs.loading import require_config
 from ..configs.tables import Table
 from ..journal import RunFolder
 from ..journal.claim import Claim
@@ -57,6 +58,7 @@ def train(config: RunConfig, callback: Callable[[Row], object] | None = None) ->
 
     `callback` gets each logged step's metrics. If it raises, the run saves and stops, and `train` raises that error.
     """
+    require_config(config)
     return TrainResult(train_since(config, time.time(), callback), RunFolder(config.run.dir).metrics())
 
 

@@ -3,6 +3,7 @@
 import math
 
 from ..configs import InputError, RunConfig
+from ..configs.loading import require_config
 from ..configs.mesh import AutoMesh
 from ..configs.pipeline import plan_pipeline
 from ..configs.tables import Table
@@ -10,6 +11,7 @@ from .environment import configure_jax
 
 
 def layout(config: RunConfig, devices: int) -> Table:
+    require_config(config)
     if isinstance(config.mesh, AutoMesh):
         raise InputError(
             "What `mesh: auto` chooses depends on the chip. Apply the `overrides` of a plan first."

@@ -2,6 +2,7 @@ import gzip
 import io
 import itertools
 import json
+import lzma
 import os
 import tracemalloc
 from pathlib import Path
@@ -145,6 +146,7 @@ BAD_FILES = {
     "latin.jsonl": (LINES + b'{"text": "caf\xe9"}', "line 61: byte 0xE9 is not UTF-8"),
     "latin.txt": (b"line\n" * 300 + b"caf\xe9\n", "line 301: byte 0xE9 is not UTF-8"),
     "utf16.txt": ("text".encode("utf-16"), "line 1: byte 0xFF is not UTF-8"),
+    "other.jsonl.xz": (lzma.compress(LINES), "Only .gz and .zst are unpacked"),
     "cut.jsonl.gz": (gzip.compress(LINES)[:-4], "Truncated"),
     "cut.jsonl.zst": (zstandard.compress(LINES)[:-4], "Truncated"),
     "cut.txt.zst": (zstandard.compress(LINES) + zstandard.compress(LINES)[:-4], "Truncated"),

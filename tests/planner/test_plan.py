@@ -91,6 +91,22 @@ def test_a_deadline_gives_the_fewest_chips_that_meet_it(plan, refusal):
     assert plan("llama3-8b", "--tokens", "200B", "--budget", "100k", "--on", "h100")["cost_usd"] <= 1e5
 
 
+def test_a_faster_layout_than_the_configs_is_pointed_out(plan):
+    found = plan("llama3-70b", "--on", "h100:512")
+    saved = 1 - min(each["step_seconds"] for each in found["layouts"]) / found["step_seconds"]
+    assert f"takes {saved:.0%} less time" in found["notes"][-1]
+
+
+def test_a_figure_that_more_chips_would_need_is_asked_for(refusal, tmp_path):
+    chip = (
+        "{tflops: {bf16: 40}, memory_gib: 16, memory_gb_per_s: 820, links: pcie, node: 4, link_gb_per_s: 32}"
+    )
+    (tmp_path / "chips.yaml").write_text(f"fpga: {chip}")
+    assert "network_gbit_per_s" in refusal(
+        "llama3-8b", "--hardware", str(tmp_path / "chips.yaml"), "--on", "fpga:4"
+    )
+
+
 def test_a_model_that_fits_nowhere_is_told_how_many_chips_it_needs(plan, refusal):
     needed = refusal("llama3-70b", "--on", "h100:8").split("--on ")[1].rstrip(".\n")
     assert plan("llama3-70b", "--on", needed)["fits"]
