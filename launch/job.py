@@ -34,7 +34,8 @@ class Job:
     def hidden_accelerators(self, *, tpus: bool) -> list[str]:
         """Warnings of variables that suit a laptop, and would waste a cluster."""
         warnings, first = [], self.environment.get("JAX_PLATFORMS", "").partition(",")[0]
-        if first == "cpu" or (first and (first == "tpu") != tpus):
+        hidden = first not in ("", "tpu") if tpus else first in ("cpu", "tpu")
+        if hidden:
             warnings.append("JAX_PLATFORMS goes to the hosts, and keeps them off their chips. Unset it.")
         if tpus and "TPU_SKIP_MDS_QUERY" in self.environment:
             warnings.append(
