@@ -1,5 +1,7 @@
 """A run that moves to another mesh at every checkpoint is the run that stayed on one device."""
 
+import shutil
+
 import jax
 import numpy as np
 import pytest
@@ -34,6 +36,19 @@ def data_keys(family, folder):
     return [f"data.train={write_records(folder / 'records.jsonl', RECORDS[task])}" for task in tasks]
 
 
+def runner(family, optimizer, tmp_path, monkeypatch):
+    everything, keys = jax.devices(), [*model_keys(family), *data_keys(family, tmp_path)]
+
+    def run(folder, steps, *overrides):
+        # A large epsilon, because Adam blows rounding errors up where a gradient is zero, as a key's bias has.
+        rule = f"optimizer={{name: {optimizer}, lr: 0.01, eps: 1e-4, warmup_steps: 0, schedule: constant}}"
+        config = tiny(*keys, rule, f"run.dir={tmp_path / folder}", f"run.steps={steps}", *overrides)
+        monkeypatch.setattr(jax, "devices", lambda *_: everything[: config.mesh.stated_devices])
+        return train(config)
+
+    return run
+
+
 @pytest.mark.parametrize(
     ("family", "optimizer", "tour"),
     [
@@ -44,15 +59,7 @@ def data_keys(family, folder):
 )
 @pytest.mark.slow
 def test_a_tour_of_meshes(family, optimizer, tour, tmp_path, monkeypatch):
-    everything, keys = jax.devices(), [*model_keys(family), *data_keys(family, tmp_path)]
-
-    def run(folder, steps, *overrides):
-        # A large epsilon, because Adam blows rounding errors up where a gradient is zero, as a key's bias has.
-        rule = f"optimizer={{name: {optimizer}, lr: 0.01, eps: 1e-4, warmup_steps: 0, schedule: constant}}"
-        config = tiny(*keys, rule, f"run.dir={tmp_path / folder}", f"run.steps={steps}", *overrides)
-        monkeypatch.setattr(jax, "devices", lambda *_: everything[: config.mesh.stated_devices])
-        return train(config)
-
+    run = runner(family, optimizer, tmp_path, monkeypatch)
     for stop, overrides in enumerate(tour, 1):
         moved = run("moved", 2 * stop, *overrides)
     stayed = run("stayed", 2 * len(tour))
@@ -61,3 +68,19 @@ def test_a_tour_of_meshes(family, optimizer, tour, tmp_path, monkeypatch):
     )
     assert_trees_close(moved.state.params, stayed.state.params, atol=2e-4)
     assert "head" not in moved.state.params or family != "gpt2"
+
+
+@pytest.mark.slow
+def test_each_leg_of_a_tour_is_what_one_device_does_from_the_same_checkpoint(tmp_path, monkeypatch):
+    """Two steps give training no time to amplify rounding, so the limits can be tight."""
+    run = runner("mixtral", "adamw", tmp_path, monkeypatch)
+    run("moved", 2)
+    for stop, overrides in enumerate(EVERY_MIX, 2):
+        shutil.copytree(tmp_path / "moved", tmp_path / f"leg{stop}")
+        moved, stayed = run("moved", 2 * stop, *overrides), run(f"leg{stop}", 2 * stop)
+        np.testing.assert_allclose(
+            *([row["loss"] for row in each.metrics] for each in (moved, stayed)), rtol=1e-6
+        )
+        assert_trees_close(
+            *((each.state.params, each.state.opt_state) for each in (moved, stayed)), atol=2e-6
+        )
