@@ -10,7 +10,7 @@ import scipy.special
 from PIL import Image
 
 from meshrun.cli.main import run
-from tests.support import ROOT, TORCH_PYTHON, logits_of, opened, write_records
+from tests.support import ROOT, TORCH_PYTHON, logits_of, meshrun, opened, write_records
 
 pytestmark = pytest.mark.hub
 
@@ -21,6 +21,16 @@ QUESTIONS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": {"chat": [{"role": "user", "content": TEXT}]},
     "google-bert/bert-base-uncased": {"text": "The capital of France is [MASK]."},
 }
+
+
+@pytest.fixture(autouse=True)
+def _optimised_code(monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")
+
+
+def greedy(model, prompt, *flags):
+    """From a process of its own: on this one's eight simulated devices, a real model is several times slower."""
+    return meshrun("sample", model, "--prompt", prompt, "--temperature=0", "--max-tokens=20", *flags).stdout
 
 
 @pytest.fixture(scope="module")
@@ -38,14 +48,13 @@ def expected(in_transformers, picture):
 
 
 @pytest.mark.parametrize("name", [*QUESTIONS, VIT])
-def test_logits_and_greedy_text_match(expected, name, capsys):
+def test_logits_and_greedy_text_match(expected, name):
     theirs = expected[name]
     inputs = np.array(theirs["inputs"], np.float32 if name == VIT else np.int32)
     np.testing.assert_allclose(logits_of(*opened(name), inputs), theirs["logits"], atol=1e-3, rtol=0)
     if "greedy" in theirs:
         chat = ["--chat"] * ("chat" in QUESTIONS[name])
-        assert run(["sample", name, "--prompt", TEXT, "--temperature=0", "--max-tokens=20", *chat]) == 0
-        assert capsys.readouterr().out == theirs["greedy"] + "\n"
+        assert greedy(name, TEXT, *chat) == theirs["greedy"] + "\n"
 
 
 def test_images_and_texts_are_prepared_as_transformers_does(expected, picture, tmp_path, capsys):
@@ -63,7 +72,7 @@ def test_images_and_texts_are_prepared_as_transformers_does(expected, picture, t
     assert [batch["tokens"][0][: sum(batch["segments"][0])]] == expected[bert]["inputs"]
 
 
-def test_sft_follows_pytorch_and_its_export_answers_alike(in_transformers, tmp_path, capsys):
+def test_sft_follows_pytorch_and_its_export_answers_alike(in_transformers, tmp_path):
     command = [sys.executable, ROOT / "benchmarks/sft_against_torch.py", TORCH_PYTHON, "--keep", tmp_path]
     subprocess.run(command, check=True)
     ours, theirs = json.loads((tmp_path / "losses.json").read_text())
@@ -71,20 +80,7 @@ def test_sft_follows_pytorch_and_its_export_answers_alike(in_transformers, tmp_p
     np.testing.assert_allclose(ours, theirs, atol=1e-3, rtol=0)
 
     question, export = "What is 7 plus 5?", str(tmp_path / "export")
-    assert run(["export", str(tmp_path / "run"), export]) == 0
+    meshrun("export", tmp_path / "run", export)
     answer = in_transformers({0: {"name": export, "chat": [{"role": "user", "content": question}]}})[0]
-    assert (
-        run(
-            [
-                "sample",
-                str(tmp_path / "run"),
-                "--chat",
-                "--prompt",
-                question,
-                "--temperature=0",
-                "--max-tokens=20",
-            ]
-        )
-        == 0
-    )
-    assert (capsys.readouterr().out, answer["odd_weights"]) == (answer["greedy"] + "\n", [])
+    assert greedy(tmp_path / "run", question, "--chat") == answer["greedy"] + "\n"
+    assert answer["odd_weights"] == []
