@@ -21,7 +21,7 @@ test-cluster: .venv/installed-dev
 	$(OFFLINE) $(BIN)/pytest -q -n 2 -m cluster
 
 test-hub: .venv/installed-dev .venv/torch/installed
-	$(OFFLINE) $(BIN)/pytest -q -m hub
+	$(OFFLINE) $(BIN)/pytest -q -n 2 -m hub
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check
