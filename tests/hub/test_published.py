@@ -1,6 +1,7 @@
 """Real weights, from the Hub, beside Transformers."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -21,16 +22,13 @@ QUESTIONS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": {"chat": [{"role": "user", "content": TEXT}]},
     "google-bert/bert-base-uncased": {"text": "The capital of France is [MASK]."},
 }
-
-
-@pytest.fixture(autouse=True)
-def _optimised_code(monkeypatch):
-    monkeypatch.delenv("XLA_FLAGS")
+OPTIMISED = {"XLA_FLAGS": ""}  # Real models run for long enough to repay the compiling.
 
 
 def greedy(model, prompt, *flags):
     """From a process of its own: on this one's eight simulated devices, a real model is several times slower."""
-    return meshrun("sample", model, "--prompt", prompt, "--temperature=0", "--max-tokens=20", *flags).stdout
+    options = "--prompt", prompt, "--temperature=0", "--max-tokens=20", *flags
+    return meshrun("sample", model, *options, env=OPTIMISED).stdout
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +72,7 @@ def test_images_and_texts_are_prepared_as_transformers_does(expected, picture, t
 
 def test_sft_follows_pytorch_and_its_export_answers_alike(in_transformers, tmp_path):
     command = [sys.executable, ROOT / "benchmarks/sft_against_torch.py", TORCH_PYTHON, "--keep", tmp_path]
-    subprocess.run(command, check=True)
+    subprocess.run(command, check=True, env=os.environ | OPTIMISED)
     ours, theirs = json.loads((tmp_path / "losses.json").read_text())
     assert len(ours) == 20
     np.testing.assert_allclose(ours, theirs, atol=1e-3, rtol=0)
