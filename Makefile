@@ -45,7 +45,7 @@ $(BIN)/uv:
 # libtpu exists for Linux only, and not every index serves it.
 .venv/installed-dev: .venv/installed
 	$(INSTALL) --editable ".[quantise,notebook,tensorboard,wandb]" --group dev
-	$(INSTALL) --editable ".[tpu]" || echo "libtpu could not be installed: the TPU compiler's tests will be skipped."
+	$(INSTALL) --editable ".[tpu]" 2>/dev/null || echo "libtpu could not be installed: the TPU compiler's tests will be skipped."
 	touch $@
 
 # PyTorch lives apart, as meshrun must work without it. Some indexes have its CPU build only for Python 3.11.

@@ -1,3 +1,4 @@
+import contextlib
 import os
 
 import pytest
@@ -17,6 +18,18 @@ def _private_cache(tmp_path_factory):
 
     jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _empty_folder_for_the_module(tmp_path_factory):
+    with contextlib.chdir(tmp_path_factory.mktemp("cwd")):
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _empty_folder(tmp_path_factory, monkeypatch):
+    """Presets name `runs/...`, where the checkout, or an earlier test, may have left a run."""
+    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
 
 
 def pytest_configure():

@@ -40,7 +40,9 @@ def on_the_cpu() -> bool:
 
 
 def in_notebook() -> bool:
-    return "ipykernel" in sys.modules
+    """Any library may import ipykernel. Only in a notebook does IPython's shell have a kernel."""
+    ipython = sys.modules.get("IPython")
+    return bool(ipython) and hasattr(ipython.get_ipython(), "kernel")
 
 
 def default_option(name: str, value: str) -> None:

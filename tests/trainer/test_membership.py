@@ -130,7 +130,7 @@ def python(script, env):
 
 
 @pytest.mark.parametrize(
-    ("before", "env"), [("", ALLOCATION), ("sys.modules['ipykernel'] = sys", srun(2, 0, nodes=1))]
+    ("before", "env"), [("", ALLOCATION), ("from ipykernel.inprocess import InProcessKernelManager as M; M().start_kernel()", srun(2, 0, nodes=1))]
 )
 def test_a_lone_process_does_not_import_jax(before, env):
     process = python(f"{before}\njoining.join(); print('jax' in sys.modules)", env)

@@ -16,6 +16,7 @@ from meshrun.journal import RunFolder
 from meshrun.journal.ledger import read_ledger
 from meshrun.planner import plan
 from meshrun.trainer import layout, train
+from meshrun.trainer.environment import in_notebook
 from meshrun.trainer.watch.gauges import planned_step_seconds, usd_per_hour
 from tests.support import MESHRUN, TINY, kept_steps, program, tiny
 
@@ -92,3 +93,9 @@ def test_the_layout_table_has_the_shards_that_devices_really_get():
 def test_a_table_shows_markup_as_text():
     page = Table(["<b>"], [["<script>"]], "<i>")._repr_html_()
     assert re.findall("&lt;(\\w+)&gt;", page) == ["i", "b", "script"]
+
+
+def test_importing_ipykernel_makes_no_notebook():
+    import ipykernel.kernelapp  # noqa: F401
+
+    assert not in_notebook()
