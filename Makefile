@@ -5,7 +5,7 @@ BIN := .venv/bin
 OFFLINE := JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 NO_GCE_CHECK=true AWS_EC2_METADATA_DISABLED=true
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-all test-cluster test-hub lint docs
+.PHONY: train test test-all test-chips test-cluster test-hub lint docs
 
 train: .venv/installed
 	$(BIN)/meshrun train quickstart
@@ -15,7 +15,10 @@ test: lint
 	$(OFFLINE) $(BIN)/pytest -q -rfEs -n 2
 
 test-all: lint
-	$(OFFLINE) $(BIN)/pytest -q -n 2 -m "not cluster and not hub"
+	$(OFFLINE) $(BIN)/pytest -q -n 2 -m "not cluster and not hub and not chips"
+
+test-chips: .venv/cuda/installed
+	$(OFFLINE) .venv/cuda/bin/pytest -q -n 2 --dist load -m chips tests/chips
 
 test-cluster: .venv/installed-dev
 	$(OFFLINE) $(BIN)/pytest -q -n 2 -m cluster
@@ -46,6 +49,13 @@ $(BIN)/uv:
 .venv/installed-dev: .venv/installed
 	$(INSTALL) --editable ".[quantise,notebook,tensorboard,wandb]" --group dev
 	$(INSTALL) --editable ".[tpu]" 2>/dev/null || echo "libtpu could not be installed: the TPU compiler's tests will be skipped."
+	touch $@
+
+# NVIDIA's libraries take 5 GB, so only the tests of its compiler get them.
+.venv/cuda/installed: pyproject.toml constraints.txt | $(BIN)/uv
+	$(BIN)/uv venv --quiet --allow-existing --python $(BIN)/python .venv/cuda
+	$(BIN)/uv pip install --quiet --python .venv/cuda/bin/python --compile-bytecode --constraint constraints.txt \
+		--editable ".[cuda,quantise]" pytest pytest-xdist
 	touch $@
 
 # PyTorch lives apart, as meshrun must work without it. Some indexes have its CPU build only for Python 3.11.

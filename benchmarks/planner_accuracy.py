@@ -190,7 +190,10 @@ def fit(runs: list[Run]) -> Efficiency:
         return np.r_[misses / (1 + misses**2) ** 0.25, steps]
 
     # No share may pass 1.
-    highest = [-math.log(getattr(start, name)) / LEEWAY if name != "passes" else np.inf for name in CONSTANTS]
+    highest = [
+        -math.log(getattr(start, name)) / LEEWAY if name not in ("passes", "short_sides") else np.inf
+        for name in CONSTANTS
+    ]
     bounds = (-np.inf, highest + [np.inf] * len(generations))
     return efficiency(
         scipy.optimize.least_squares(residuals, np.zeros(len(leeway)), bounds=bounds, xtol=1e-4).x

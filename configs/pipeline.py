@@ -21,6 +21,8 @@ class Pipeline:
     stages: int
     microbatches: int
     rounds: int
+    gather_once: bool = False
+    """Whether a device holds its stage's weights, and their gradients, whole along `fsdp` for all of the step."""
 
     @property
     def depth(self) -> int:

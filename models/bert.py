@@ -71,7 +71,11 @@ class Bert(nnx.Module):
         self.dropout_rate = config.dropout
 
     def encode(self, tokens: Int[Array, "batch length"], context: Context) -> tuple[Stream, Auxiliary]:
-        x = self.embedding(tokens) + self.positions(context.positions) + self.token_types.weight[0]
+        x = (
+            self.embedding(tokens, context)
+            + self.positions(context.positions, context)
+            + self.token_types.weight[0]
+        )
         return through(self.stack, self.norm(x), self.dropout_rate, context)
 
 

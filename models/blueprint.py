@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
 from flax import nnx
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import Array, Key, PyTree
@@ -17,6 +16,7 @@ from ..sharding.axes import Axes
 from .bert import BertClassifier, MaskedBert
 from .gemma import Gemma2, Gemma3
 from .gpt2 import GPT2
+from .layers.stack import logical_axes
 from .llama import Llama
 from .lora import add_adapters, is_trained
 from .mixtral import Mixtral, Qwen3Moe
@@ -51,7 +51,7 @@ class Blueprint:
                     "only parameters. Use a norm without running statistics, and `context.keys` for randomness."
                 )
         self.shapes: PyTree[jax.ShapeDtypeStruct] = nnx.to_pure_dict(variables)
-        self.axes: PyTree[Axes] = nnx.to_pure_dict(variables, _logical_axes)
+        self.axes: PyTree[Axes] = nnx.to_pure_dict(variables, logical_axes)
 
     def initialise(self, key: Key[Array, ""]) -> Params:
         return nnx.to_pure_dict(nnx.state(self._build(key)))
@@ -88,13 +88,3 @@ def overlaid(below: PyTree, above: PyTree) -> PyTree:
 
 def dotted(path: Path) -> str:
     return ".".join(map(str, path))
-
-
-def _logical_axes(variable: Any) -> Axes:
-    shape = variable.get_value().shape
-    if not hasattr(variable, "axes"):  # A plain Flax layer: `fsdp` splits a matrix where it is longest.
-        return tuple(
-            "embed" if shape[1:] and axis == np.argmax(shape) else None for axis in range(len(shape))
-        )
-    # A block names the axes of one layer; the stack puts one more in front.
-    return ("layers",) * (len(shape) - len(variable.axes)) + variable.axes

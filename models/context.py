@@ -6,9 +6,10 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int, Key
+from jaxtyping import Array, Float, Int, Key, Shaped
 
 from ..configs.pipeline import Pipeline
+from ..sharding.attention import balance, unbalance
 
 # Per-row figures that a block reports, such as a router's loss. The stack sums them over layers.
 type Auxiliary = dict[str, Float[Array, "batch ..."]]
@@ -25,9 +26,21 @@ class Compute:
     scan: bool = True
     pipeline: Pipeline | None = None
     platform: str = "cpu"
+    grouped_matmul: str = "xla"
+    capability: float = 0
+    """An NVIDIA GPU's compute capability."""
+    reduce_in_f32: bool = False
+    cast_once: bool = False
+    """Whether all layers' matrices are cast before the first runs. Their gradients then take 16 bits too."""
+    balanced: bool = False
+    """Whether the tokens of a row lie in the order that evens attention's work along `context`."""
+
+    def travelling(self, dtype: Any) -> Any:
+        """The type in which a matrix for such activations is gathered, and its gradient summed across devices."""
+        return jnp.float32 if self.reduce_in_f32 else dtype
 
     def for_decoding(self) -> Self:
-        return dataclasses.replace(self, remat="none", scan=True)
+        return dataclasses.replace(self, remat="none", scan=True, cast_once=False)
 
 
 @jax.tree_util.register_dataclass
@@ -57,6 +70,18 @@ class Context:
         if self.keys is None:
             return self
         return dataclasses.replace(self, keys=jax.vmap(jax.random.fold_in, (0, None))(self.keys, site))
+
+    def balanced(self) -> Self:
+        compute = dataclasses.replace(self.compute, balanced=True)
+        positions, segments = balance(self.positions), balance(self.segments)
+        return dataclasses.replace(self, positions=positions, segments=segments, compute=compute)
+
+    def in_order(self, x: Shaped[Array, "batch length ..."]) -> Shaped[Array, "batch length ..."]:
+        """For whatever depends on the tokens' order. `as_laid_out` undoes it."""
+        return unbalance(x) if self.compute.balanced else x
+
+    def as_laid_out(self, x: Shaped[Array, "batch length ..."]) -> Shaped[Array, "batch length ..."]:
+        return balance(x) if self.compute.balanced else x
 
     def at_layer(self, layer: Int[Array, ""] | int) -> Self:
         return dataclasses.replace(self.fork(layer), layer=layer)

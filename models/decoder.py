@@ -7,6 +7,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from ..configs.model import ModelConfig
+from ..sharding.attention import can_balance
 from ..sharding.axes import STREAM, constrain
 from .context import Auxiliary, Context
 from .kernels.plain_attention import soft_cap
@@ -51,11 +52,14 @@ class Decoder(LanguageModel):
         self.vocab_size, self.dropout_rate = config.vocab, config.dropout
 
     def embed(self, tokens: Int[Array, "batch length"], context: Context) -> Stream:
-        return self.embedding(tokens)
+        return self.embedding(tokens, context)
 
     def __call__(self, tokens: Int[Array, "batch length"], context: Context) -> tuple[Stream, Auxiliary]:
-        x, auxiliary = through(self.stack, self.embed(tokens, context), self.dropout_rate, context)
-        return self.norm(x), auxiliary
+        if context.cache is None and can_balance(tokens.shape[1]):
+            context = context.balanced()
+        embedded = self.embed(context.as_laid_out(tokens), context)
+        x, auxiliary = through(self.stack, embedded, self.dropout_rate, context)
+        return context.in_order(self.norm(x)), auxiliary
 
     @property
     def head_weight(self) -> Float[Array, "padded_vocab embed"]:

@@ -30,7 +30,7 @@ class Gemma2(Llama):
         self.logit_cap = config.logit_cap
 
     def embed(self, tokens: Int[Array, "batch length"], context: Context) -> Stream:
-        x = self.embedding(tokens)
+        x = self.embedding(tokens, context)
         return x * x.shape[-1] ** 0.5
 
     @staticmethod

@@ -53,4 +53,4 @@ class GPT2(Decoder):
         self.positions = Table(config.longest_row, config.d_model, "positions", config.init_std, rngs=rngs)
 
     def embed(self, tokens: Int[Array, "batch length"], context: Context) -> Stream:
-        return self.embedding(tokens) + self.positions(context.positions)
+        return self.embedding(tokens, context) + self.positions(context.positions, context)

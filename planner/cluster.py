@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from ..configs.errors import InputError
 from ..configs.mesh import MeshConfig, across_islands
-from .chips import MOST_CHIPS, Chip
-from .slices import slice_shapes, tpu_cluster
+from .chips import MOST_CHIPS, Chip, catalogue, chip_named, parse_on
+from .slices import TpuCluster, slice_shapes, tpu_cluster
 
 AXES = tuple(MeshConfig.model_fields)
+COMPILABLE_GPUS = ("a100", "a100-40gb", "h100", "h200", "b200")
 # Assumed, not measured: seconds for each doubling of a collective's members.
 _FAST_LATENCY = 5e-6
 _SLOW_LATENCY = {"infiniband": 20e-6, "roce": 40e-6, "dcn": 200e-6}
@@ -68,6 +69,11 @@ class Cluster:
         latency = _FAST_LATENCY * math.log2(within) + _SLOW_LATENCY[self.chip.fabric] * math.log2(between)
         return max(fast, slow) + calls * latency
 
+    def all_to_all_seconds(self, size: float, span: Span, calls: float) -> float:
+        """Unlike in a gather, all that is bound for another island leaves by the sender's own link."""
+        slow = size * (1 - 1 / span.between) / self._slow_rate(span) if span.between > 1 else 0
+        return max(self.gather_seconds(size, span, 0), slow) + self.gather_seconds(0, span, calls)
+
     def send_seconds(self, size: float, span: Span, calls: float) -> float:
         if span.between > 1:
             return size / self._slow_rate(span) + calls * _SLOW_LATENCY[self.chip.fabric]
@@ -97,6 +103,21 @@ class Cluster:
 
     def __str__(self) -> str:
         return f"{self.chip.name}:{self.chips}"
+
+
+def compilable(text: str, slices: int | None = None) -> TpuCluster | Cluster:
+    """What `--on CHIP:COUNT` means to `meshrun compile`."""
+    name, count = parse_on(text)
+    if (chip := chip_named(name, catalogue())).torus:
+        return tpu_cluster(chip, count, slices)
+    if chip.name not in COMPILABLE_GPUS:
+        known = [*(each.name for each in catalogue().values() if each.torus), *COMPILABLE_GPUS]
+        raise InputError(
+            f"--on {text}: meshrun cannot compile for {chip.name}. Use one of {', '.join(known)}."
+        )
+    if slices:
+        raise InputError(f"--slices is for TPUs. {chip.name} comes in nodes of {chip.node}, so leave it out.")
+    return Cluster.of(chip, count)
 
 
 def usual_clusters(chip: Chip, fewest: float, most: int = MOST_CHIPS) -> Iterator[Cluster]:

@@ -18,6 +18,8 @@ class Efficiency:
 
     products: float = 0.95
     """A model's matrix products, over the chip's best one: a GPU's as measured, and a TPU's peak."""
+    short_sides: float = 0.3
+    """An expert's matmul takes twice as long where one side is so many times the chip's TFLOP/s."""
     attention: float = 0.6
     """Fused attention, over the matrix products."""
     experts: float = 0.8

@@ -20,13 +20,17 @@ class Work:
         if isinstance(model, OwnConfig):
             raise InputError(f"The planner cannot count the work of {model.family}. Use `meshrun compile`.")
         self.config, self.model, self.layers = config, model, model.layers
+        self.chip = chip
         self.length, self.pairs = config.data.seq_len, config.task.name == "dpo"
         self.tokens = config.data.tokens_per_step * (1 + self.pairs)
         self.precision: Any = (
             ("bf16" if "bf16" in chip.tflops else "fp16") if step.precision == "auto" else step.precision
         )
         self.bytes = 4 if self.precision == "f32" else 2
-        self.flash = step.attention in ("splash", "cudnn") or (step.attention == "auto" and chip.flash)
+        self.weight_bytes = 4 if step.reduce_in_f32 else self.bytes  # As they and their gradients travel.
+        self.flash = step.attention in ("splash", "pallas", "cudnn") or (
+            step.attention == "auto" and chip.flash
+        )
 
         self.parameters = parameters(model)
         self.layer_weights = model.attention_weights + model.mlp_weights
@@ -67,6 +71,14 @@ class Choice:
     def weight_shards(self) -> int:
         mesh = self.mesh
         return mesh.stage * mesh.fsdp * mesh.expert * mesh.context * mesh.tensor
+
+    @cached_property
+    def gathers(self) -> bool:
+        """Whether each layer gathers its weights as it runs."""
+        mesh = self.mesh
+        return (
+            1 if self.pipeline and self.pipeline.gather_once else mesh.fsdp
+        ) * mesh.expert * mesh.context > 1
 
     def tokens(self, work: Work) -> float:
         """On a device in a step, before `tensor` splits them between products."""

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from ..configs.step import CHUNK_LOGITS, MOST_GATHERED_WEIGHTS
+from ..configs.step import EXPERT_BUFFER_SLACK, chunk_logits, most_gathered_weights
 from .chips import Chip
 from .layouts import Choice, Work
 
@@ -26,7 +26,11 @@ class Memory(NamedTuple):
 
 
 def capacity(chip: Chip) -> float:
-    return chip.need("memory_gib") * GIB / chip.devices * (_USABLE_ON_TPUS if chip.torus else _USABLE)
+    return chip.need("memory_gib") * GIB / chip.devices * usable_share(chip)
+
+
+def usable_share(chip: Chip) -> float:
+    return _USABLE_ON_TPUS if chip.torus else _USABLE
 
 
 def weight_bytes(work: Work) -> float:
@@ -45,42 +49,54 @@ def memory_of(work: Work, choice: Choice) -> Memory:
     pipeline, mesh = choice.pipeline, choice.mesh
     share = (pipeline.slots / work.layers if pipeline else 1) / choice.weight_shards
     optimizer = optimizer_bytes(work) * share / (mesh.data if choice.shard_optimizer else 1)
-    if work.config.step.offload_optimizer:  # One stacked weight's at a time, coming and going.
-        optimizer *= min(2 * work.stream * work.model.mlp_dim * work.layers / work.parameters, 1)
-    # Accumulating keeps the sum beside the gradient of the microbatch, or of the pipeline's tick.
-    gradients = 4 * work.trained * share * (2 if choice.parts > 1 else 1)
-    cast = 2 * work.parameters * share if work.bytes == 2 else 0
-    return Memory(weight_bytes(work) * share, gradients, optimizer, cast + _activations(work, choice))
+    # A stage that is gathered once is held whole along `fsdp`, and so are its gradients.
+    held = share * (mesh.fsdp if pipeline and pipeline.gather_once else 1)
+    stack = work.layers * work.layer_weights
+    trained = min(work.trained, stack)
+    copied = held > share or (work.weight_bytes == 2 and not (work.model.lora and choice.weight_shards == 1))
+    cast = work.weight_bytes * stack * held if copied else 0
+    # A gradient comes in the activations' type. Over microbatches or ticks, their sum is kept beside it.
+    each = (work.weight_bytes / (pipeline.rounds if pipeline else 1)) + 4 * (choice.parts > 1)
+    gradients = each * trained * held + (work.trained - trained) * share * (4 + 4 * (choice.microbatches > 1))
+    activations = cast + _activations(work, choice, gradients)
+    if work.config.step.offload_optimizer:  # One stacked weight's at a time, once the activations have gone.
+        largest = work.stream * work.model.mlp_dim * (work.model.expert_count or 1) * work.layers
+        optimizer = max(optimizer * min(2 * largest / work.parameters, 1) - activations, 0)
+    return Memory(weight_bytes(work) * share, gradients, optimizer, activations)
 
 
-def _activations(work: Work, choice: Choice) -> float:
+def _activations(work: Work, choice: Choice, gradients: float) -> float:
     mesh, pipeline, model = choice.mesh, choice.pipeline, work.model
     tokens = choice.tokens(work) / choice.parts
     each = tokens * work.bytes / mesh.tensor
     stream = each * work.stream
-    # Shards along `expert` pool their tokens, and have room for all of the pool.
-    pool = mesh.expert if work.expert_weights else 1
-    hidden = pool * each * work.hidden
-    routed = pool * mesh.tensor * stream * work.experts_per_token if work.expert_weights else 0
+    room = EXPERT_BUFFER_SLACK if work.expert_weights and mesh.expert > 1 else 1
+    hidden = room * each * work.hidden
+    routed = room * mesh.tensor * stream * work.experts_per_token if work.expert_weights else 0
     attention = each * (2 * work.queries + max(work.keys_and_values, 2 * mesh.tensor * model.head_dim))
-    scores = (
-        0
-        if work.flash
-        else 2 * tokens * work.attention_products / (work.layers * model.head_dim * mesh.tensor)
-    )
     keys = (mesh.context > 1) * mesh.context * each * work.keys_and_values
-    # With nothing recomputed, the activation function keeps its steps, and each norm three in float32.
-    steps = (work.widenings + 4) * hidden + 3 * routed + (3 + 6 * 4 / work.bytes) * stream
+    matmuls = work.widenings * hidden + attention + 2 * stream
     saved = {
         "offload": 0,
         "full": stream,
-        "dots": work.widenings * hidden + routed + attention + 2 * stream,
-        "none": steps + attention + keys + scores,
+        "attention": stream + each * work.queries,
+        "dots": matmuls,
+        "none": matmuls + (mesh.expert > 1) * routed,
     }[choice.remat]
 
     whole_stream = (mesh.tensor > 1) * 2 * mesh.tensor * stream
-    layer = (work.widenings + 1) * hidden + 4 * routed + attention + 4 * stream + whole_stream + keys + scores
-    gathered = (choice.weight_shards > mesh.stage * mesh.tensor) * choice.gathered_weights(work) * work.bytes
+    # A TPU fuses the activation function into the matmuls. A GPU also holds its result, and all their gradients.
+    widest = work.widenings + 1 if work.chip.torus else 3 * work.widenings
+    layer = (
+        widest * hidden
+        + 3 * routed
+        + attention
+        + 4 * stream
+        + whole_stream
+        + keys * (1 if work.chip.torus else 2)
+    )
+    # The weights in use, and beside them the next layer's or their own gradient.
+    gathered = 2 * choice.gathered_weights(work) * work.weight_bytes * choice.gathers
     kept = work.layers * saved
     if pipeline:
         # Every forward pass comes before the first backward one, and the head sees all rows at once.
@@ -88,13 +104,15 @@ def _activations(work: Work, choice: Choice) -> float:
             pipeline.ticks * (pipeline.depth * saved + 2 * stream) + 2 * choice.parts * stream * mesh.tensor
         )
         tokens *= choice.parts
-    return kept + max(layer + gathered, _loss(work, choice, tokens))
+    fresh = gradients if choice.parts == 1 else 0
+    return kept + max(layer + gathered, _loss(work, choice, tokens) - fresh)
 
 
 def _loss(work: Work, choice: Choice, tokens: float) -> float:
     shards = choice.mesh.tensor * choice.mesh.stage
-    head = work.model.outer_weights_used / shards
-    logits = 8 * min(tokens * head / work.stream, CHUNK_LOGITS["tpu"])
-    if head > MOST_GATHERED_WEIGHTS and choice.weight_shards > shards:
+    head, chip = work.model.outer_weights_used / shards, work.chip
+    words = head / work.stream
+    logits = 6 * min(tokens * words, chunk_logits("tpu" if chip.torus else "gpu", words))
+    if choice.weight_shards > shards and head > most_gathered_weights(chip.need("memory_gib") / chip.devices):
         return logits + 8 * tokens * work.stream
-    return logits + (4 + work.bytes) * head + 2 * work.bytes * tokens * work.stream
+    return logits + (4 * (not work.model.lora) + work.bytes) * head + 3 * work.bytes * tokens * work.stream

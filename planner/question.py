@@ -91,11 +91,13 @@ class Question:
             "step_parts_seconds": timing._asdict(),
             "bound_by": timing.bound_by,
             "relative_error": efficiency.error,
-            "step_seconds_range": [timing.seconds / (1 + sign * efficiency.error) for sign in (1, -1)],
+            "step_seconds_range": _range(timing.seconds, efficiency.error),
             "tokens_per_s": plan["tokens_per_s_per_chip"] * cluster.chips,
             "layouts": layouts,
         }
         plan |= totals_of(work, cluster, timing.seconds, self.tokens) if self.tokens else {}
+        for key in ("days", "cost_usd") if self.tokens else ():
+            plan[f"{key}_range"] = plan[key] and _range(plan[key], efficiency.error)
         assumed = _ASSUMED * (cluster.islands > 1) + _ASSUMED_FOR_TOTALS * bool(self.tokens)
         notes = self._notes(work, chip)
         saved = 1 - min(each.timing.seconds for each in estimates) / timing.seconds
@@ -125,6 +127,11 @@ class Question:
 
     def _notes(self, work: Work, chip: Chip) -> list[str]:
         notes = [] if chip.jax else [f"JAX has no back end for {chip.name}, so meshrun cannot run on it."]
+        if chip.pace == 1:
+            notes.append(
+                "Speeds are fitted to other trainers' published runs, not to meshrun's own. Nine in ten of those "
+                "lie within the ranges. Before you commit money, --calibrate with a pilot run."
+            )
         if generation_of(chip) not in fitted().generations and chip.pace == 1:
             notes.append(
                 f"No published run on {chip.name} was fitted, so the error may be larger. Try --calibrate."
@@ -135,6 +142,11 @@ class Question:
         return notes + [
             f"For {what} on {chip.name}, give --assume {key}=NUMBER." for key, what in missing.items()
         ]
+
+
+def _range(time: float, error: float) -> list[float]:
+    """Of a time, or what it costs, where the speed is known to so much."""
+    return [time * (1 - error), time * (1 + error)]
 
 
 def _batch_for(work: Work, cluster: Cluster) -> int:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..configs import InputError, RunConfig
+from ..configs.families import OwnConfig
 from ..configs.fit import divisors
 from ..configs.mesh import AutoMesh, MeshConfig
 from ..configs.pipeline import Pipeline, plan_pipeline
@@ -20,7 +21,7 @@ from .layouts import Choice, Work
 from .memory import MARGIN, Memory, capacity, memory_of, optimizer_bytes, weight_bytes
 from .speed import Timing, timing_of
 
-_REMATS = ("none", "dots", "full")
+_REMATS = ("none", "dots", "attention", "full")
 _WIDEST_TENSOR, _SHORTEST_SHARE = 16, 512
 _FINALISTS = 32
 _NOTHING_SAVED, _LEANEST = StepConfig(), StepConfig(remat="full")
@@ -43,9 +44,22 @@ class Estimate(NamedTuple):
 def as_configured(work: Work, cluster: Cluster) -> Estimate:
     config = with_layout(work.config, cluster)
     mesh, step = config.mesh_on(cluster.devices), config.step
-    pipeline = plan_pipeline(mesh, work.layers, config.data.batch_size, step)
+    pipeline = pipeline_for(config, mesh, cluster.chip)
     choice = Choice(mesh, step.microbatches, step.remat, step.shard_optimizer, pipeline)
     return Estimate(choice, memory_of(work, choice), timing_of(work, choice, cluster, fitted()))
+
+
+def pipeline_for(config: RunConfig, mesh: MeshConfig, chip: Chip | None) -> Pipeline | None:
+    """On a device that the catalogue lacks, a stage's weights are taken to fit."""
+    step = config.step
+    if not (pipeline := plan_pipeline(mesh, config.model.layers, config.data.batch_size, step)):
+        return None
+    if not (chip and chip.memory_gib) or isinstance(config.model, OwnConfig):
+        return dataclasses.replace(
+            pipeline, gather_once=not chip if step.gather_once is None else step.gather_once
+        )
+    choice = Choice(mesh, step.microbatches, step.remat, step.shard_optimizer, pipeline)
+    return _gathering_once(Work(config, chip), choice, chip).pipeline
 
 
 def best_layouts(work: Work, cluster: Cluster, least: StepConfig = _NOTHING_SAVED) -> list[Estimate]:
@@ -144,10 +158,20 @@ def _fitting(work: Work, cluster: Cluster, mesh: MeshConfig, least: StepConfig) 
         if not (memory := memory_of(work, choice)).fits(cluster.chip) and mesh.data > 1:
             memory = memory_of(work, choice := dataclasses.replace(choice, shard_optimizer=True))
         if memory.fits(cluster.chip):
-            return Estimate(choice, memory, timing_of(work, choice, cluster, fitted()))
+            choice = _gathering_once(work, choice, cluster.chip)
+            return Estimate(choice, memory_of(work, choice), timing_of(work, choice, cluster, fitted()))
         if not memory._replace(activations=0).fits(cluster.chip):
             break
     return None
+
+
+def _gathering_once(work: Work, choice: Choice, chip: Chip) -> Choice:
+    """If the config says so, or else if there is room."""
+    wanted = work.config.step.gather_once
+    if not choice.pipeline or choice.mesh.fsdp == 1 or wanted is False:
+        return choice
+    once = dataclasses.replace(choice, pipeline=dataclasses.replace(choice.pipeline, gather_once=True))
+    return once if wanted or memory_of(work, once).fits(chip) else choice
 
 
 @functools.cache

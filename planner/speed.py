@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+from ..configs.step import EXPERT_BUFFER_SLACK
 from .cluster import Cluster
 from .efficiency import Efficiency
 from .layouts import Choice, Work
@@ -40,9 +41,9 @@ class Passes(NamedTuple):
 
 def recomputed(work: Work, remat: str) -> Passes:
     if remat in ("none", "dots"):
-        return Passes(0, 0, remat == "dots" and not work.flash, 0.5 * (remat == "dots"))
+        return Passes(0, 0, 0, 0.5 * (remat == "dots"))
     # No gradient needs the result of a layer's last product.
-    return Passes(1, work.widenings / (work.widenings + 1), 1, 1)
+    return Passes(1, work.widenings / (work.widenings + 1), remat != "attention", 1)
 
 
 def timing_of(
@@ -53,13 +54,16 @@ def timing_of(
     again: Passes | None = None,
     weights_move_once: bool = False,
 ) -> Timing:
-    """The last two describe other trainers: meshrun gathers weights and sums gradients for each microbatch."""
+    """The last two are for describing other trainers."""
+    weights_move_once |= bool(choice.pipeline and choice.pipeline.gather_once)
     again = again or recomputed(work, choice.remat)
-    compute = _compute_seconds(work, cluster, efficiency, again)
+    compute = _compute_seconds(work, choice, cluster, efficiency, again)
     memory = _memory_seconds(work, choice, cluster, efficiency, again)
     in_line, background = _collectives(work, choice, cluster, again, weights_move_once)
 
     exposed = {axis: efficiency.in_line * seconds / efficiency.links for axis, seconds in in_line.items()}
+    if "expert" in exposed:  # Nothing can run until the tokens have arrived.
+        exposed["expert"] /= efficiency.in_line
     busy = compute + memory + sum(exposed.values())
     if hidden := sum(background.values()) / efficiency.links:
         share = max(efficiency.in_background, 1 - busy * (1 - efficiency.in_background) / hidden)
@@ -79,14 +83,22 @@ def _passes(work: Work) -> float:
     return 3 - bool(work.model.lora) + work.pairs
 
 
-def _compute_seconds(work: Work, cluster: Cluster, efficiency: Efficiency, again: Passes) -> float:
+def _compute_seconds(
+    work: Work, choice: Choice, cluster: Cluster, efficiency: Efficiency, again: Passes
+) -> float:
     chip, model, passes = cluster.chip, work.model, _passes(work)
     plain = quick = chip.peak_tflops
     if work.precision == "f32":  # Matrix units that take float32 round it, and mostly run at half their rate.
         plain = quick = chip.tflops.get("f32", plain if chip.torus else plain / 2)
     elif work.precision not in _FLOATS:
         quick = chip.tflops.get(work.precision, plain) * efficiency.quantised
-    mlp = model.active_mlp_weights / (efficiency.experts if work.expert_weights else 1)
+    mlp = model.active_mlp_weights
+    if experts := model.expert_count:
+        # An expert gets only its share of the rows. A matmul with a short side spends longer on filling and
+        # draining its tiles, and the more so on a fast chip.
+        rows = choice.tokens(work) / choice.parts * work.experts_per_token * choice.mesh.expert / experts
+        shortness = 1 / rows + 1 / work.stream + choice.mesh.tensor / model.mlp_dim
+        mlp *= (1 + efficiency.short_sides * quick * shortness) / efficiency.experts
     blocks = work.layers * (
         model.attention_weights * (passes + again.projections) + mlp * (passes + again.mlp)
     )
@@ -140,18 +152,17 @@ def _collectives(
     if mesh.tensor > 1:  # Attention and the MLP each gather the stream, and scatter it again.
         in_line["tensor"] = gather(4 * passes * layers * stream, spans["tensor"], 4 * passes * calls)
     if mesh.context > 1:
-        keys = rows * (mesh.context * work.keys_and_values + 2 * work.queries) / mesh.tensor
-        in_line["context"] = gather(passes * layers * keys, spans["context"], 3 * passes * calls)
+        keys = rows * mesh.context * work.keys_and_values / mesh.tensor
+        in_line["context"] = gather(passes * layers * keys, spans["context"], passes * calls)
     if mesh.expert > 1 and work.expert_weights:
-        in_line["expert"] = gather(
-            2 * passes * layers * mesh.expert * stream, spans["expert"], 2 * passes * calls
-        )
+        routed = 2 * passes * layers * work.experts_per_token * stream * EXPERT_BUFFER_SLACK
+        in_line["expert"] = cluster.all_to_all_seconds(routed, spans["expert"], 2 * passes * calls)
     if pipeline := choice.pipeline:
         size = 2 * pipeline.rounds * stream / mesh.tensor
         in_line["stage"] = cluster.send_seconds(size, spans["stage"], 2 * pipeline.ticks)
 
     times, trained = 1 if once else choice.parts, work.trained / work.parameters
-    used = work.bytes * (
+    used = work.weight_bytes * (
         layers * choice.gathered_weights(work) + work.model.table_weights / mesh.tensor / mesh.stage
     )
     sharing = spans["fsdp"].joined(spans["context"])
@@ -159,6 +170,6 @@ def _collectives(
     # Weights are gathered for each of the two passes, and their gradients scattered.
     background = {"fsdp": gather((2 + trained) * times * used, sharing, 3 * times * layers)}
     own = work.trained / choice.weight_shards
-    size = own * (2 * work.bytes * times + 4 * choice.shard_optimizer)
-    background["data"] = gather(size, spans["data"], 2 * times * layers)
+    size = own * (2 * work.weight_bytes + 4 * choice.shard_optimizer)
+    background["data"] = gather(size, spans["data"], 2 * layers)
     return in_line, background

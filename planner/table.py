@@ -45,6 +45,9 @@ def _rows(plans: list[Plan]) -> Iterator[Row]:
     def key(name: str) -> Callable[[Plan], Any]:
         return lambda plan: plan.get(name)
 
+    def between(name: str) -> Callable[[Plan], Any]:
+        return lambda plan: plan[name] and " to ".join(map(_figure, plan[name]))
+
     def part(*path: str) -> Callable[[Plan], Any]:
         return lambda plan: (
             (plan[path[0]][path[1]].get(path[2]) if path[2:] else plan[path[0]][path[1]]) or None
@@ -59,7 +62,7 @@ def _rows(plans: list[Plan]) -> Iterator[Row]:
         (f"  {name}", part("memory_parts_gib", name), "{:,.2f}") for name in plans[0]["memory_parts_gib"]
     )
     yield "step, s", key("step_seconds"), "{}"
-    yield "  nine times in ten", lambda plan: " to ".join(map(_figure, plan["step_seconds_range"])), "{}"
+    yield "  nine times in ten", between("step_seconds_range"), "{}"
     yield "  compute", part("step_parts_seconds", "compute"), "{}"
     yield "  memory traffic", part("step_parts_seconds", "memory"), "{}"
     yield from (
@@ -73,11 +76,13 @@ def _rows(plans: list[Plan]) -> Iterator[Row]:
     yield "MFU", lambda plan: f"{plan['mfu']:.1%} ± {100 * plan['mfu'] * plan['relative_error']:.0f}", "{}"
     if "days" not in plans[0]:
         return
-    yield "days", key("days"), "{}"
+    yield "days", between("days_range"), "{}"
+    yield "  most likely", key("days"), "{}"
     yield "  goodput", key("goodput"), "{:.1%}"
     yield "  expected failures", key("failures"), "{}"
     yield "  best checkpoint interval, s", key("checkpoint_interval_seconds"), "{}"
-    yield "rent, $", key("cost_usd"), "{}"
+    yield "rent, $", between("cost_usd_range"), "{}"
+    yield "  most likely", key("cost_usd"), "{}"
     yield "  a million tokens", key("usd_per_million_tokens"), "{}"
     for index, each in enumerate(max((plan["owning"] for plan in plans), key=len)):
         yield f"owned for {each['years']} years, never idle, $", owned(index, "cost_usd"), "{}"

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Int, Shaped
 
 from .axes import on_one_device, spec
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Share:
     """Which of a row's queries each shard has, and which shard this is."""
 
@@ -28,28 +28,33 @@ class Share:
         return jnp.asarray(self.indices)[self.shard]
 
 
-def per_shard(kernel: Callable[..., Array], q: Array, k: Array, v: Array, segments: Array) -> Array:
-    """Calls `kernel(q, k, v, segments, share)` with some rows, heads and queries, and all of their keys."""
+def per_shard(
+    kernel: Callable[..., Array], q: Array, k: Array, v: Array, segments: Array, balanced: bool = False
+) -> Array:
+    """Calls `kernel(q, k, v, segments, share)` with some rows, heads and queries, and all of their keys in order.
+
+    If `balanced`, the arguments have been through `balance`.
+    """
     length = q.shape[1]
     if on_one_device():
         return kernel(q, k, v, segments, Share.whole(length))
     sizes = jax.sharding.get_abstract_mesh().shape
     shards = sizes["context"]
     # An image's patches and class token are an odd number.
-    if shards > 1 and (extra := -length % (2 * shards)):
+    if extra := -length % shards:
         padded = (jnp.pad(x, [(0, 0), (0, extra)] + [(0, 0)] * (x.ndim - 2)) for x in (q, k, v, segments))
         return per_shard(kernel, *padded)[:, :length]
 
     def local(q: Array, k: Array, v: Array, segments: Array) -> Array:
         if shards == 1:
             return kernel(q, k, v, segments, Share.whole(length))
-        # Late queries see more keys, so each shard takes one early and one late part (arXiv:2407.21783).
-        parts = np.arange(length, dtype=np.int32).reshape(2 * shards, -1)
-        share = Share(
-            np.concatenate([parts[:shards], parts[: shards - 1 : -1]], 1), jax.lax.axis_index("context")
-        )
+        indices = np.arange(length, dtype=np.int32)
         k, v = jax.lax.all_gather((k, v), "context", axis=1, tiled=True)
-        return _unbalance(kernel(_balance(q), k, v, segments, share))
+        if balanced:
+            order = np.ravel([(shard, 2 * shards - 1 - shard) for shard in range(shards)])
+            indices = indices.reshape(2 * shards, -1)[order]
+            k, v, segments = (_reordered(x, np.argsort(order)) for x in (k, v, segments))
+        return kernel(q, k, v, segments, Share(indices.reshape(shards, -1), jax.lax.axis_index("context")))
 
     # With fewer key-value heads than shards, each shard needs a copy of the one that its queries use.
     copies = math.lcm(k.shape[2], sizes["tensor"]) // k.shape[2]
@@ -59,6 +64,30 @@ def per_shard(kernel: Callable[..., Array], q: Array, k: Array, v: Array, segmen
     return jax.shard_map(local, in_specs=(heads, heads, heads, rows), out_specs=heads, check_vma=False)(
         q, k, v, segments
     )
+
+
+def can_balance(length: int) -> bool:
+    shards = jax.sharding.get_abstract_mesh().shape.get("context", 1)
+    return shards > 1 and length % (2 * shards) == 0
+
+
+def balance(x: Shaped[Array, "batch length ..."]) -> Shaped[Array, "batch length ..."]:
+    """Late queries see more keys, so each shard takes one early and one late part of a row (arXiv:2407.21783)."""
+    return _along_context(_balance, x)
+
+
+def unbalance(x: Shaped[Array, "batch length ..."]) -> Shaped[Array, "batch length ..."]:
+    return _along_context(_unbalance, x)
+
+
+def _along_context(move: Callable[[Array], Array], x: Array) -> Array:
+    rows = spec(("batch", "length"), x.shape[:2])
+    return jax.shard_map(move, in_specs=rows, out_specs=rows, check_vma=False)(x)
+
+
+def _reordered(x: Array, order: np.ndarray) -> Array:
+    parts = jnp.split(x, len(order), axis=1)
+    return jnp.concatenate([parts[place] for place in order], axis=1)
 
 
 def _routes(half: int) -> list[tuple[int, int]]:

@@ -27,13 +27,20 @@ RULES: dict[str, tuple[str, ...]] = {
 # The residual stream. Between products `tensor` splits its length (arXiv:2205.05198), or else its width.
 STREAM: Axes = ("batch", "stream_length", "stream_width")
 
+# Mesh axes that `spec` leaves out, because a `vmap` around the code has taken them.
+ignoring = jax.make_user_context(())
+
 
 def spec(axes: Axes, shape: tuple[int, ...], spread: tuple[str, ...] = ()) -> PartitionSpec:
     """The partition of an array on the current mesh. `spread` names more mesh axes to split `embed` over.
 
     A mesh axis serves the first dimension that asks for it and that it divides.
     """
-    sizes = dict(jax.sharding.get_abstract_mesh().shape)
+    sizes = {
+        name: size
+        for name, size in jax.sharding.get_abstract_mesh().shape.items()
+        if name not in ignoring.value
+    }
     partition = []
     for logical, extent in zip(axes, shape, strict=True):
         taken = []
@@ -57,17 +64,43 @@ def constrain(x: Array, *axes: str | None) -> Array:
     return x if on_one_device() else jax.lax.with_sharding_constraint(x, spec(axes, x.shape))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
 def gathered(weight: Array, axes: Axes) -> Array:
     """A weight as a product uses it. Left alone, the compiler may move the activations to it instead."""
-    return constrain(constrain(weight, *axes), *(None if axis == "embed" else axis for axis in axes))
+    whole = tuple(None if axis == "embed" else axis for axis in axes)
+    # The gradient is never wanted whole, so that its sum over the batch can be a reduce-scatter.
+    return _constrain_apart(weight, forward=(axes, whole), backward=(axes,))
 
 
-# The gradient is never wanted whole, so that its sum over the batch can be a reduce-scatter.
-gathered.defvjp(
-    lambda weight, axes: (gathered.fun(weight, axes), None),
-    lambda axes, _, gradient: (constrain(gradient, *axes),),
+def into_stream(y: Array) -> Array:
+    """A matmul's result. Its gradient is gathered for both backward matmuls, or each reshards in its own way."""
+    return _constrain_apart(y, forward=(STREAM,), backward=(STREAM, ("batch", "length", None)))
+
+
+def _constrain_apart(x: Array, forward: tuple[Axes, ...], backward: tuple[Axes, ...]) -> Array:
+    if on_one_device():
+        return x
+    # Resolved now: the backward pass is traced outside `ignoring`.
+    return _constrained(x, *(tuple(spec(axes, x.shape) for axes in way) for way in (forward, backward)))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2))
+def _constrained(x: Array, forward: tuple[PartitionSpec, ...], _backward: tuple[PartitionSpec, ...]) -> Array:
+    return functools.reduce(jax.lax.with_sharding_constraint, forward, x)
+
+
+_constrained.defvjp(
+    lambda *args: (_constrained.fun(*args), None),
+    lambda _, backward, __, gradient: (_constrained.fun(gradient, backward, ()),),
 )
+
+
+@jax.custom_vjp
+def with_gradient_to(twin: Array, value: Array) -> Array:
+    """`value`, which `twin` equals. The gradient takes the twin's way, and the twin is never computed."""
+    return value
+
+
+with_gradient_to.defvjp(lambda _, value: (value, None), lambda _, gradient: (gradient, None))
 
 
 def mesh_axes(*partitions: str | tuple[str, ...] | None) -> tuple[str, ...]:

@@ -1,19 +1,19 @@
-"""Reads the collectives off a compiled program's text, with their sizes and mesh axes."""
+"""Reads the collectives off a compiled program, with their sizes and mesh axes."""
 
 import json
 import math
 import re
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
+from .hlo import Computation, Instruction, walk
 from .layout import Layout
+from .matmuls import flops_of
 
-_KINDS = "all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute|send"
-_OPERATION = re.compile(rf"= (\(.*?\)|\S+) ({_KINDS})(-start)?\(")
-_ARRAY = re.compile(r"\b([a-z]+)(\d*)\w*\[([\d,]*)\]")
-_BETWEEN_SLICES = re.compile(r'_xla_megascale_transfer_type="(\w+)"')
+_KIND = re.compile(r"(all-gather|all-reduce|reduce-scatter|all-to-all|collective-permute|send)(-start)?")
 
 
 @dataclass(frozen=True)
@@ -25,34 +25,65 @@ class Collective:
     bytes: int
 
 
-def find_collectives(text: str, layout: Layout) -> Counter[Collective]:
-    """How often each stands in the program; one inside a loop stands once."""
-    found: Counter[Collective] = Counter()
-    seen = set()
-    for line in text.splitlines():
-        if not (match := _OPERATION.search(line)):
+@dataclass
+class Use:
+    count: int = 0
+    """How often it stands in the program."""
+    per_step: float = 0
+    overlapped: float = 0
+    """How many of a step's calls have a matmul between their start and their end."""
+
+
+def find_collectives(entry: Computation, layout: Layout) -> dict[Collective, Use]:
+    found, seen = defaultdict(Use), set()
+    for instruction, times, overlapped in calls_of(entry):
+        if not (collective := _described(instruction, layout)):
             continue
-        result, kind, start = match.groups()
-        arrays = list(_ARRAY.finditer(result))
-        if kind == "send":
-            if not (transfer := _BETWEEN_SLICES.search(line)):
-                continue
-            kind = transfer[1].lower().replace("_", "-").replace("one-to-one", "collective-permute")
-            arrays, axes = arrays[:-2], _axes_between_slices(line, layout)
-        else:
-            if start and kind != "all-reduce":  # Its result also lists the operand and some counters.
-                arrays = arrays[1:2]
-            axes = _axes(_groups(line), layout)
-        if not axes:
-            continue
-        size = sum(int(a[2] or 8) * math.prod(json.loads(f"[{a[3]}]")) for a in arrays) // 8
-        collective = Collective(kind, axes, tuple(array[0] for array in arrays), size)
         # A collective that is fused into several products shows in each of them.
-        chain = re.search(r'chain_id="(\d+)"', line)
-        if not chain or (collective, chain[1]) not in seen:
-            found[collective] += 1
-        seen.add((collective, chain and chain[1]))
-    return found
+        chain = instruction.find(r'chain_id="(\d+)"')
+        if not chain or (collective, chain) not in seen:
+            use = found[collective]
+            use.count += 1
+            use.per_step += times
+            use.overlapped += times if overlapped or chain else 0
+        seen.add((collective, chain))
+    return dict(found)
+
+
+def calls_of(
+    computation: Computation, times: float = 1, hidden: bool = False
+) -> Iterator[tuple[Instruction, float, bool]]:
+    """Each collective's first instruction, how often that runs, and whether a matmul runs before it ends."""
+    ends = {each.operands[0].name: n for n, each in enumerate(computation) if each.opcode.endswith("-done")}
+    for n, instruction in enumerate(computation):
+        meanwhile = walk(computation[n + 1 : ends.get(instruction.name, n)])
+        overlapped = hidden or any(flops_of(each) for each, _ in meanwhile)
+        if _KIND.fullmatch(instruction.opcode):
+            yield instruction, times, overlapped
+        for inner in instruction.called:
+            yield from calls_of(inner, times * instruction.trips(), overlapped)
+
+
+def _described(instruction: Instruction, layout: Layout) -> Collective | None:
+    kind, arrays, line = (
+        instruction.opcode.removesuffix("-start"),
+        instruction.results,
+        instruction.attributes,
+    )
+    if kind == "send":
+        if not (transfer := instruction.find(r'_xla_megascale_transfer_type="(\w+)"')):
+            return None
+        kind = transfer.lower().replace("_", "-").replace("one-to-one", "collective-permute")
+        arrays, axes = arrays[:-2], _axes_between_slices(line, layout)
+    else:
+        operands = len(instruction.operands)
+        if (
+            kind != instruction.opcode and len(arrays) > operands
+        ):  # Its operands come first, and counters last.
+            arrays = arrays[operands : 2 * operands]
+        axes = _axes(_groups(line), layout)
+    size = sum(array.bits * array.size for array in arrays) // 8
+    return Collective(kind, axes, tuple(array.text for array in arrays), size) if axes else None
 
 
 def _groups(line: str) -> np.ndarray | None:
@@ -90,7 +121,7 @@ def _groups_along(ids: np.ndarray, sizes: dict[str, int], chosen: str) -> np.nda
 
 def _axes(groups: np.ndarray | None, layout: Layout) -> tuple[str, ...]:
     # TPU slices each run a program of their own, which numbers only their own devices.
-    shape = layout.island_shape if layout.device.platform == "tpu" else layout.mesh.devices.shape
+    shape = layout.island_shape if layout.device.platform == "tpu" else layout.mesh.axis_sizes
     places = np.unravel_index(np.arange(math.prod(shape))[None] if groups is None else groups, shape)
     return tuple(
         name for name, place in zip(layout.mesh.axis_names, places, strict=True) if np.ptp(place, 1).any()
@@ -103,7 +134,7 @@ def _axes_between_slices(line: str, layout: Layout) -> tuple[str, ...]:
     short = re.findall(r"\{([\d,:]+)\}x", target)
     members, unit = (short, 1) if short else (re.findall(r"\{([\d,]+)\}", target), 100_000)
     groups = [tuple(int(member) // unit for member in re.split("[,:]", group)) for group in members]
-    between = np.floor_divide(layout.mesh.devices.shape, layout.island_shape)
+    between = np.floor_divide(layout.mesh.axis_sizes, layout.island_shape)
     spans = [np.ptp(np.unravel_index(np.subtract(group, 1), between), 1) for group in set(groups)]
     if not spans:
         return layout.slow_axes

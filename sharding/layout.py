@@ -1,13 +1,14 @@
 """Devices arranged as a mesh."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
 import jax
 from jax.experimental import mesh_utils
-from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding
 
 from ..configs.mesh import MeshConfig, across_islands
 from .axes import Axes, spec
@@ -19,29 +20,35 @@ class Layout:
     sizes: MeshConfig
     # How much of each axis lies within a TPU slice or a GPU node, on the fast network.
     island_shape: tuple[int, ...]
+    device: Any
+    """Any one of the devices, to tell what kind they are."""
+    at_hand: bool
+    """Whether they can run a program, or only have one compiled for them."""
 
     @classmethod
-    def of(cls, sizes: MeshConfig, devices: Sequence[Any]) -> "Layout":
+    def of(cls, sizes: MeshConfig, devices: Sequence[Any], at_hand: bool = True) -> "Layout":
         names, shape = zip(*sizes, strict=True)
         islands = island_count(devices)
-        between = across_islands(shape, islands)
-        within = tuple(size // part for size, part in zip(shape, between, strict=True))
+        within = _within_an_island(shape, islands)
         if islands == 1:
             grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
         else:
             grid = mesh_utils.create_hybrid_device_mesh(
-                within, between, devices, allow_split_physical_axes=True
+                within, across_islands(shape, islands), devices, allow_split_physical_axes=True
             )
         # Automatic axes let a user's own model, and Optax, run with no annotation at all.
         mesh = Mesh(grid, names, axis_types=(AxisType.Auto,) * len(names))
-        return cls(mesh, sizes, within)
+        return cls(mesh, sizes, within, grid.flat[0], at_hand)
 
     @classmethod
-    def abstract(cls, sizes: MeshConfig) -> "Layout":
-        """Without devices. It can only tell how arrays would be split."""
+    def abstract(cls, sizes: MeshConfig, device: Any = None, islands: int = 1) -> "Layout":
+        """Without devices. It tells how arrays would be split, and with one to stand for all, can lower a step."""
         names, shape = zip(*sizes, strict=True)
-        mesh: Any = AbstractMesh(shape, names, (AxisType.Auto,) * len(names))
-        return cls(mesh, sizes, shape)
+        kind = device and AbstractDevice(
+            device.device_kind, getattr(device, "core_count", 1), device.platform
+        )
+        mesh: Any = AbstractMesh(shape, names, (AxisType.Auto,) * len(names), abstract_device=kind)
+        return cls(mesh, sizes, _within_an_island(shape, islands), device, at_hand=False)
 
     @property
     def slow_axes(self) -> tuple[str, ...]:
@@ -54,14 +61,17 @@ class Layout:
         """The innermost of those that cross the slow network though they need the fast one."""
         return next((axis for axis in reversed(self.slow_axes) if axis not in ("data", "stage")), None)
 
-    @property
-    def device(self) -> Any:
-        """Any one of the devices, to tell what kind they are."""
-        return self.mesh.devices.flat[0]
-
     def tracing(self) -> AbstractContextManager[Any]:
         """Gives logical axes their meaning. It needs no real device, so it serves ahead-of-time compiles."""
         return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)
+
+    def jit(self, function: Callable[..., Any], **options: Any) -> Any:
+        @functools.wraps(function)
+        def on_layout(*args: Any) -> Any:
+            with self.tracing():
+                return function(*args)
+
+        return jax.jit(on_layout, **options)
 
     def sharding(
         self, axes: Axes = (), shape: tuple[int, ...] = (), spread: tuple[str, ...] = ()
@@ -74,6 +84,10 @@ class Layout:
         return jax.ShapeDtypeStruct(
             array.shape, array.dtype, sharding=self.sharding(axes, array.shape, spread)
         )
+
+
+def _within_an_island(shape: Sequence[int], islands: int) -> tuple[int, ...]:
+    return tuple(size // part for size, part in zip(shape, across_islands(shape, islands), strict=True))
 
 
 def island_count(devices: Sequence[Any]) -> int:

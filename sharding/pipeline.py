@@ -4,7 +4,8 @@ Stages are a dimension of the arrays, sharded over the mesh axis, so the other f
 In memory the stacked weights are ordered by stage, then by depth in a chunk, then by round.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +14,11 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from ..configs.pipeline import Pipeline
-from .axes import STREAM, constrain, join_rows, rows_first, split_rows
+from .axes import STREAM, Axes, constrain, join_rows, rows_first, split_rows, with_gradient_to
+from .replicas import copy_per_replica, per_replica, replica_axes
+
+type Layer = Callable[[Array, PyTree, Array, PyTree], tuple[Array, PyTree]]
+type Remat = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def arrange(stacked: Array, plan: Pipeline) -> Array:
@@ -39,24 +44,48 @@ def timetable(plan: Pipeline) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 def run_pipeline(
     plan: Pipeline,
-    layer: Callable[[Array, PyTree, Array, PyTree], tuple[Array, PyTree]],
-    remat: Callable[[Callable[..., Any]], Callable[..., Any]],
+    layer: Layer,
+    remat: Remat,
     weights: PyTree,
+    narrow: PyTree,
+    axes: Sequence[Axes],
     x: Float[Array, "batch length embed"],
     rows: PyTree,
 ) -> tuple[Float[Array, "batch length embed"], PyTree]:
-    """Applies `layer(x, its weights, its index, rows)` for each layer, and sums what the layers report per row."""
+    """Applies `layer(x, its weights, its index, rows)` for each layer, and sums what the layers report per row.
+
+    `narrow` is `weights` in the types that the layers use, and `axes` has those of each leaf.
+    """
+    run = functools.partial(_run_ticks, plan, layer, remat)
+    both = weights, jax.lax.stop_gradient(narrow)
+    if not (names := replica_axes("data", "fsdp") if plan.gather_once else replica_axes("data")):
+        return run((x, rows), *both)
+
+    def copied(tree: PyTree) -> PyTree:
+        leaves, structure = jax.tree.flatten(tree)
+        return structure.unflatten(copy_per_replica(*each, names) for each in zip(leaves, axes, strict=True))
+
+    stacked = per_replica(run, names, (x, rows), *map(copied, both))
+    y, totals = jax.tree.map(lambda each: each.reshape(-1, *each.shape[2:]), stacked)
+    return constrain(y, *STREAM), totals
+
+
+def _run_ticks(
+    plan: Pipeline, layer: Layer, remat: Remat, inputs: PyTree, weights: PyTree, narrow: PyTree
+) -> tuple[Float[Array, "batch length embed"], PyTree]:
+    x, rows = inputs
     microbatch, round_, busy = timetable(plan)
     stage = np.arange(plan.stages)
 
+    def of_round(rounds: Array, round_: Array) -> Array:
+        return rounds[0] if plan.rounds == 1 else rounds.at[round_].get(mode="promise_in_bounds")
+
     @remat
     def one_layer(
-        x: Array, rounds: PyTree, round_: Array, index: Array, rows: PyTree
+        x: Array, twins: PyTree, rounds: PyTree, round_: Array, index: Array, rows: PyTree
     ) -> tuple[Array, PyTree]:
         # Picked under `remat`, or the backward pass would keep a copy of the weights from every tick.
-        picked = jax.tree.map(
-            lambda w: w[0] if plan.rounds == 1 else w.at[round_].get(mode="promise_in_bounds"), rounds
-        )
+        picked = jax.tree.map(lambda twin, w: with_gradient_to(twin, of_round(w, round_)), twins, rounds)
         y, report = layer(x, picked, index, rows)
         if plan.slots == plan.layers:
             return y, report
@@ -68,11 +97,15 @@ def run_pipeline(
         entering = (stage == 0) & (round_ == 0)
         x = jnp.where(entering[:, None, None, None], fresh, jnp.roll(previous, 1, axis=0))
 
-        def deeper(x: Array, at: tuple[PyTree, Array]) -> tuple[Array, PyTree]:
-            index = (round_ * plan.stages + stage) * plan.depth + at[1]
-            return jax.vmap(one_layer, spmd_axis_name="stage")(x, at[0], round_, index, rows)
+        def deeper(x: Array, at: tuple[PyTree, PyTree, Array]) -> tuple[Array, PyTree]:
+            index = (round_ * plan.stages + stage) * plan.depth + at[2]
+            return jax.vmap(one_layer, spmd_axis_name="stage")(x, at[0], at[1], round_, index, rows)
 
-        y, reports = jax.lax.scan(deeper, constrain(x, "layers", *STREAM), (by_depth, jnp.arange(plan.depth)))
+        # So a tick's gradient has the size of one round, and the ticks' add up in float32.
+        pick = jax.vmap(jax.vmap(of_round), (0, None))
+        twins = jax.tree.map(lambda w, like: pick(w, round_).astype(like.dtype), weights, narrow)
+        layers = (twins, narrow, jnp.arange(plan.depth))
+        y, reports = jax.lax.scan(deeper, constrain(x, "layers", *STREAM), layers)
         y = constrain(y, "layers", *STREAM)
         return y, (y, jax.tree.map(lambda each: each.sum(0), reports))
 
@@ -80,7 +113,9 @@ def run_pipeline(
         return constrain(split_rows(array, plan.microbatches)[microbatch], None, "layers", *rows_first(array))
 
     shape = (plan.stages, plan.depth, plan.rounds)
-    by_depth = jax.tree.map(lambda w: w.reshape(*shape, *w.shape[1:]).swapaxes(0, 1), weights)
+    weights, narrow = jax.tree.map(
+        lambda w: w.reshape(*shape, *w.shape[1:]).swapaxes(0, 1), (weights, narrow)
+    )
     inputs = constrain(split_rows(x, plan.microbatches), None, *STREAM)[microbatch[:, :1]]
     inputs = constrain(
         jnp.broadcast_to(inputs, (plan.ticks, plan.stages, *inputs.shape[2:])), None, "layers", *STREAM

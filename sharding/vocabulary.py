@@ -2,18 +2,26 @@
 
 import math
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from ..configs.step import MOST_GATHERED_WEIGHTS
+from ..configs.step import most_gathered_weights
+from ..planner.chips import find_chip
 from .axes import constrain, shard_count, spec
 
 _TILE = 1024
 
 
+def most_gathered() -> int:
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    chip = device and find_chip(device.device_kind)
+    return most_gathered_weights(chip.memory_gib / chip.devices if chip and chip.memory_gib else None)
+
+
 def too_large(table: Float[Array, "vocab embed"]) -> bool:
     words, width = spec(("vocab", "embed"), table.shape)
-    return bool(width) and table.size // shard_count(words) > MOST_GATHERED_WEIGHTS
+    return bool(width) and table.size // shard_count(words) > most_gathered()
 
 
 def in_chunks(

@@ -1,19 +1,26 @@
 """The script that runs on rented hardware must not be found broken there."""
 
+import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.support import ROOT
 
 
+def accelerator(*words):
+    command = [sys.executable, ROOT / "benchmarks/accelerator.py", *words, "--json", "found.json"]
+    status = subprocess.run(command).returncode
+    return status, json.loads(Path("found.json").read_text())
+
+
 @pytest.mark.slow
-def test_the_accelerator_benchmark_runs_on_a_cpu():
-    command = [sys.executable, ROOT / "benchmarks/accelerator.py", "--tiny", "step.precision=bf16"]
-    output = subprocess.check_output(command, text=True)
-    assert "cross-entropy: relative error" in output
-    assert "tokens/s" in output
+def test_the_accelerator_benchmark_runs_on_a_cpu_and_goes_on_after_a_failure():
+    status, parts = accelerator("--tiny", "--torch", "/bin/false")
+    assert (status, [name for name, part in parts.items() if not part["passed"]]) == (1, ["torch"])
+    assert all(len(part["findings"]) > 1 for name, part in parts.items() if name != "torch")
 
 
 def test_the_planners_accuracy_script_fills_blanks_and_names_bad_rows(tmp_path):

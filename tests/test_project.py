@@ -18,7 +18,7 @@ MAY_IMPORT = {
     "planner": ["configs"],
     "journal": ["configs"],
     "launch": ["configs", "corpus", "planner", "journal"],
-    "sharding": ["configs"],
+    "sharding": ["configs", "planner"],
     "models": ["configs", "sharding"],
     "trainer": ["configs", "corpus", "planner", "journal", "sharding", "models"],
     "cli": ["configs", "corpus", "planner", "journal", "launch", "sharding", "models", "trainer"],

@@ -63,7 +63,7 @@ class Attempt:
             finally:
                 if hosts.is_leader():
                     self.ledger.store(folder, finished)
-        return self.program.to_stored(state)
+        return self.program.to_stored(state, consume=True)
 
     def _train(self, journal: Journal, watchdog: Watchdog) -> TrainState:
         compiling = self.program.compile_ahead(audit_first=bool(self.start.origin))

@@ -31,6 +31,8 @@ _FUSED = [
     "xla_tpu_overlap_compute_collective_tc",
 ]
 _PLATFORMS = {"tpu": _TPU, "gpu": ["xla_gpu_enable_latency_hiding_scheduler"]}
+# It fetches a layer's weights during the layer before. Without it, the first gathers of each layer block.
+_NVIDIA = {"optimization_level": "O1"}
 # 7x uses its SparseCores unasked.
 _CHIPS = {
     "v4": ["xla_enable_async_all_gather"],
@@ -41,10 +43,14 @@ _CHIPS = {
 
 
 def compiler_options(device: Any, devices: int) -> dict[str, Any]:
-    """Leaves out any that the user has set in `XLA_FLAGS` or `LIBTPU_INIT_ARGS`."""
+    """Leaves out any that the user has set in the environment."""
     chip = find_chip(device.device_kind)
     ours = _PLATFORMS.get(device.platform, []) + _CHIPS.get(chip.name if chip else "", [])
     flags = " ".join(os.environ.get(name, "") for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")).split()
     theirs = {flag.lstrip("-").partition("=")[0].removeprefix("no") for flag in flags}
+    theirs |= {"optimization_level"} if "JAX_OPTIMIZATION_LEVEL" in os.environ else set()
     on = "true" if device.platform == "tpu" else True  # Some of libtpu's switches are not booleans.
-    return {name: on for name in ours if name not in theirs and devices > 1}
+    options = dict.fromkeys(ours, on) | (
+        _NVIDIA if device.device_kind.startswith(("NVIDIA", "Tesla")) else {}
+    )
+    return {name: value for name, value in options.items() if name not in theirs and devices > 1}

@@ -28,8 +28,12 @@ def configure_jax() -> None:
         os.environ.update(_NO_TPU | os.environ)
     if on_the_cpu():
         add_xla_flags(_CPU_FLAGS)
-    elif "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX would leave a quarter of a GPU's memory unused.
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
+    else:
+        if "XLA_CLIENT_MEM_FRACTION" not in os.environ:  # JAX would leave a quarter of a GPU's memory unused.
+            os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
+        # XLA would stop pinning at 64 GB, which is Adam's state for 8B parameters. It takes only what it needs.
+        host_gib = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 30
+        os.environ.setdefault("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", str(max(host_gib, 64)))
     default_option("jax_hlo_source_file_canonicalization_regex", _SOURCE_ROOTS)
 
 

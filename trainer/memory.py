@@ -11,6 +11,7 @@ from jaxtyping import PyTree
 
 from ..configs import InputError
 from ..planner.memory import GIB
+from .placement import in_host_memory
 from .program import Program
 
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
@@ -22,25 +23,25 @@ def release_freed_memory() -> None:
         trim(0)
 
 
-def state_bytes(program: Program) -> dict[str, int]:
+def device_bytes(tree: PyTree) -> int:
     """On each device."""
+    arrays = (x for x in jax.tree.leaves(tree) if not in_host_memory(x))
+    return sum(x.dtype.itemsize * math.prod(x.sharding.shard_shape(x.shape)) for x in arrays)
 
-    def size(tree: PyTree) -> int:
-        on_device = (x for x in jax.tree.leaves(tree) if x.sharding.memory_kind != "pinned_host")
-        return sum(x.dtype.itemsize * math.prod(x.sharding.shard_shape(x.shape)) for x in on_device)
 
-    weights = size(program.state.params)
+def state_bytes(program: Program) -> dict[str, int]:
+    weights = device_bytes(program.state.params)
     return {
-        "weights": weights + size(program.frozen),
+        "weights": weights + device_bytes(program.frozen),
         "gradients": weights,
-        "optimizer": size(program.state.opt_state),
+        "optimizer": device_bytes(program.state.opt_state),
     }
 
 
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, jax.errors.JaxRuntimeError | ValueError) and bool(
         re.search("RESOURCE_EXHAUSTED|Out of memory", str(error))
-        and not re.search("space [vs]mem", str(error))
+        and not re.search("(?i)space[ =][vs]mem|shared memory", str(error))
     )
 
 
@@ -74,6 +75,11 @@ def explaining_shortage(program: Program) -> Iterator[None]:
     except Exception as error:
         if not is_out_of_memory(error):
             raise
+        if re.search("(?i)pinned|host memory|_host_bfc", str(error)):
+            raise InputError(
+                f"Out of pinned host memory ({error!s:.200}). Offloading, and a pipeline's saves, need it. Use more "
+                "hosts, or raise XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB if you have set it."
+            ) from error
         raise InputError(f"Out of memory. {explain_shortage(program, bytes_wanted(error))}") from error
 
 
@@ -96,6 +102,8 @@ def _activation_remedies(program: Program) -> Iterator[str]:
     rows = program.config.data.batch_size // (sizes.batch_shards * step.microbatches)
     if step.remat != "offload":
         yield f"step.remat={'offload' if step.remat == 'full' else 'full'}"
+    if program.compute.pipeline and program.compute.pipeline.gather_once and sizes.fsdp > 1:
+        yield "step.gather_once=false"
     if rows > 1 and not program.compute.pipeline:
         yield f"step.microbatches={step.microbatches * next(n for n in range(2, rows + 1) if rows % n == 0)}"
     yield "a larger mesh.context or mesh.tensor"

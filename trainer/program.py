@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -16,10 +15,10 @@ from ..planner.search import layout_for_devices
 from ..sharding.axes import rows_first
 from ..sharding.layout import Layout, island_count
 from .checkpoint.arrays import read_checked
-from .checkpoint.audit import Audit, audit
 from .checkpoint.record import Saved
 from .compiler_options import compiler_options
 from .compute import choose_compute
+from .forms import Forms
 from .optimizers import state_axes
 from .placement import Place, live_form, place_tree, shardings, stored_form
 from .recovery.compile_cache import compile_once
@@ -33,6 +32,7 @@ class Program:
 
     def __init__(self, config: RunConfig, layout: Layout) -> None:
         self.config, self.layout = config, layout
+        self.jit = layout.jit
         self.compute, self.notes = choose_compute(config, layout)
         self.step = Step(config, self.compute)
         self.blueprint = self.step.blueprint
@@ -51,30 +51,22 @@ class Program:
             out_shardings=shardings(stored_form(self.frozen_places)),
         )
         self.eval_step = self.jit(self.step.evaluate, out_shardings=everywhere)
+        self.options = compiler_options(layout.device, layout.mesh.size)
         self.train_step = self.jit(
             self._train_step,
             out_shardings=(state, everywhere),
             donate_argnums=0,
-            compiler_options=compiler_options(layout.device, layout.mesh.size),
+            compiler_options=self.options,
         )
         self.stored: TrainState = stored_form(self.places)
-        self._forms_differ = bool(self.compute.pipeline) or config.step.offload_optimizer
-        self.to_stored = self._converter(Place.to_stored, self.places, self.stored)
-        self.to_live = self._converter(Place.to_live, self.places, self.state)
-        self.audit: Any = self.auditor(self.stored)
+        self.forms = Forms(layout)
+        self.to_stored = functools.partial(self.forms.to_stored, self.places)
+        self.to_live = functools.partial(self.forms.to_live, self.places)
 
     @classmethod
-    def on(cls, config: RunConfig, devices: Sequence[Any]) -> "Program":
+    def on(cls, config: RunConfig, devices: Sequence[Any], at_hand: bool = True) -> "Program":
         config = layout_for_devices(config, devices[0].device_kind, len(devices), island_count(devices))
-        return cls(config, Layout.of(config.mesh_on(len(devices)), devices))
-
-    def jit(self, function: Callable[..., Any], **options: Any) -> Any:
-        @functools.wraps(function)
-        def on_layout(*args: Any) -> Any:
-            with self.layout.tracing():
-                return function(*args)
-
-        return jax.jit(on_layout, **options)
+        return cls(config, Layout.of(config.mesh_on(len(devices)), devices, at_hand))
 
     def compile(self) -> jax.stages.Compiled:
         return self.train_step.lower(self.state, self.batch, self.frozen).compile()
@@ -82,39 +74,20 @@ class Program:
     def compile_ahead(self, audit_first: bool) -> Future[jax.stages.Compiled]:
         """Compiles the step and the audit on a thread, while the caller reads or creates the weights."""
         thread = ThreadPoolExecutor(1)
-        calls = {
-            "step": (self.train_step, self.state, self.batch, self.frozen),
-            "audit": (self.audit, self.stored),
-        }
-        compiled = {
-            name: thread.submit(lambda function, *args: compile_once(function.lower(*args)), *calls[name])
-            for name in sorted(calls, reverse=not audit_first)
-        }
+
+        def compiling(function: Any, *args: Any) -> Future[jax.stages.Compiled]:
+            return thread.submit(lambda: compile_once(function.lower(*args)))
+
+        if audit_first:
+            self.forms.compile_audit(self.stored, compiling)
+        step = compiling(self.train_step, self.state, self.batch, self.frozen)
+        if not audit_first:
+            self.forms.compile_audit(self.stored, compiling)
         thread.shutdown(wait=False)
-        self.audit = lambda state: compiled["audit"].result()(state)
-        return compiled["step"]
+        return step
 
     def restore(self, saved: Saved) -> TrainState:
-        return self.to_live(read_checked(saved.path, saved.checksums, self.stored, self.audit))
-
-    def arranged(self, weights: Params, places: PyTree[Place]) -> Params:
-        """From their stored form to the live one."""
-        return self._converter(Place.to_live, places, live_form(places))(weights)
-
-    def auditor(self, like: PyTree) -> Any:
-        # A GPU's kernels add in no fixed order unless they are told to.
-        ordered = "--xla_gpu_deterministic_ops=true" in os.environ.get("XLA_FLAGS", "")
-        exact = ordered or self.layout.device.platform != "gpu"
-
-        def audit_state(tree: PyTree) -> Audit:
-            return audit(tree, like, exact)
-
-        return self.jit(audit_state, out_shardings=self.layout.sharding())
-
-    def _converter(self, method: Callable[..., Any], places: PyTree[Place], result: PyTree) -> Any:
-        if not self._forms_differ:
-            return lambda tree: tree
-        return self.jit(lambda tree: jax.tree.map(method, places, tree), out_shardings=shardings(result))
+        return self.to_live(read_checked(saved.path, saved.checksums, self.stored, self.forms.audit))
 
     def _train_step(
         self, state: TrainState, batch: Batch, frozen: Params = None

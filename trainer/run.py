@@ -36,7 +36,7 @@ _COLUMNS = (
 
 class TrainResult(NamedTuple):
     state: "TrainState"
-    """The final state, on the devices."""
+    """The final state, on the devices. What `step.offload_optimizer` keeps in host memory stays there."""
     metrics: list[Row]
     """The lines of `metrics.jsonl`, those from before a resume included."""
 

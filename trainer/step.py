@@ -13,6 +13,7 @@ from ..models.blueprint import Blueprint, Params, overlaid, select
 from ..models.context import Compute
 from ..models.lora import is_trained
 from ..sharding.axes import constrain, rows_first, split_rows
+from ..sharding.replicas import per_replica, replica_axes
 from .loss_scale import LossScale
 from .offload import weight_by_weight
 from .optimizers import make_optimizer
@@ -37,6 +38,7 @@ class Step:
         # A pipeline splits the batch itself.
         self._parts = 1 if compute.pipeline else config.step.microbatches
         self._scales_loss = compute.dtype == jnp.float16
+        self._on_cpu = compute.platform == "cpu"
 
     def first_weights(self, given: Params) -> Params:
         """Random wherever none is given."""
@@ -70,7 +72,13 @@ class Step:
             )
             return loss, jax.tree.map(lambda g, axes: constrain(g, *axes), gradients, self.axes)
 
-        loss, gradients = _accumulate(differentiate, self._parts, batch, keys)
+        def accumulate(rows: tuple[Batch, Array]) -> tuple[Loss, Params]:
+            return _accumulate(differentiate, self._parts, *rows)
+
+        if self._parts > 1 and (names := replica_axes("data")):
+            loss, gradients = jax.tree.map(lambda x: x.sum(0), per_replica(accumulate, names, (batch, keys)))
+        else:
+            loss, gradients = accumulate((batch, keys))
         return loss, optax.tree.scale(1 / (scale * _nonzero(loss.weight)), gradients)
 
     def train(
@@ -91,16 +99,18 @@ class Step:
             return optax.tree.add_scale(params, -rate, direction), opt_state
 
         sound = jnp.isfinite(norm) & jnp.isfinite(loss.total)
+
+        def guarded(*before: Any) -> Any:
+            return optax.tree.where(sound, update(*before), before)
+
         if self.config.step.offload_optimizer:
-
-            def guarded(*before: Any) -> Any:
-                return optax.tree.where(sound, update(*before), before)
-
             params, opt_state = weight_by_weight(
                 guarded, state.params, state.opt_state, places.opt_state, sound
             )
-        else:
+        elif self._on_cpu:
             params, opt_state = jax.lax.cond(sound, update, lambda *same: same, state.params, state.opt_state)
+        else:  # A branch would make the host wait for a GPU in every step.
+            params, opt_state = guarded(state.params, state.opt_state)
 
         sums = {"loss": loss.total, **loss.metrics}
         metrics = {name: total / _nonzero(loss.weight) for name, total in sums.items()} | {

@@ -27,8 +27,8 @@ def load_trained(saved: Saved | None, config: RunConfig) -> tuple[Program, Param
     frozen = read_frozen(saved.folder, program) if saved else program.step.frozen(params)
     return (
         program,
-        program.arranged(params, program.places.params),
-        program.arranged(frozen, program.frozen_places),
+        program.forms.to_live(program.places.params, params, consume=not frozen),
+        program.forms.to_live(program.frozen_places, frozen),
     )
 
 

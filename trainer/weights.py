@@ -17,7 +17,7 @@ from .progress import say
 
 def saved_params(saved: Saved, program: Program) -> Params:
     like = {"params": program.stored.params}
-    return read_checked(saved.path, saved.checksums, like, program.auditor(like))["params"]
+    return read_checked(saved.path, saved.checksums, like, program.forms.audit)["params"]
 
 
 def whole_model(saved: Saved, beside: Program) -> Params:

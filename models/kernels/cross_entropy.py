@@ -6,15 +6,17 @@ By chunks of the vocabulary computes the logits twice, and holds only a chunk of
 """
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from ...configs.step import CHUNK_LOGITS
+from ...configs.step import CHUNK_LOGITS, chunk_logits
 from ...sharding.axes import constrain, gathered, mesh_axes, shard_count, spec
 from ...sharding.vocabulary import in_chunks, too_large
+from .matmul import wide_einsum
 from .plain_attention import soft_cap
 
 _NEVER = -1e30  # Finite, because a whole chunk may be padding.
@@ -28,11 +30,17 @@ def cross_entropy_sum(
     vocab_size: int,
     platform: str,
     cap: float | None = None,
+    head_dtype: Any = None,
 ) -> Float[Array, ""]:
-    """Rows of `head` from `vocab_size` on are padding and get no probability."""
+    """Rows of `head` from `vocab_size` on are padding and get no probability.
+
+    The head and its gradient travel in `head_dtype`, by default that of `hidden`.
+    """
     if too_large(head):
-        return (weights * token_losses(hidden, head, targets, vocab_size, platform, cap)).sum()
-    return _by_tokens(hidden, head, targets, weights, vocab_size, CHUNK_LOGITS[platform], cap)
+        return (weights * token_losses(hidden, head, targets, vocab_size, platform, cap, head_dtype)).sum()
+    return _by_tokens(
+        hidden, head.astype(head_dtype or hidden.dtype), targets, weights, vocab_size, platform, cap
+    )
 
 
 @jax.named_scope("loss")
@@ -43,6 +51,7 @@ def token_losses(
     vocab_size: int,
     platform: str,
     cap: float | None = None,
+    head_dtype: Any = None,
 ) -> Float[Array, "batch length"]:
     """By chunks of the vocabulary."""
     tokens = targets.size // shard_count(*spec(("batch", "length"), targets.shape))
@@ -54,10 +63,11 @@ def token_losses(
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def chunk(part: tuple[Array, Array]) -> tuple[Array, Array]:
-        rows, ids = gathered(part[0].astype(hidden.dtype), ("vocab", None, "embed")), part[1][:, None, None]
-        logits = jnp.einsum(
-            "sble,sve->sblv", copies.astype(hidden.dtype), rows, preferred_element_type=jnp.float32
+        rows, ids = (
+            gathered(part[0].astype(head_dtype or hidden.dtype), ("vocab", None, "embed")),
+            part[1][:, None, None],
         )
+        logits = wide_einsum("sble,sve->sblv", copies.astype(hidden.dtype), rows)
         logits = constrain(soft_cap(logits, cap), "vocab", "batch", "length", None)
         logits = jnp.where(ids < vocab_size, logits, _NEVER)
         return jax.nn.logsumexp(logits, -1), jnp.where(ids == targets[..., None], logits, 0).sum(-1)
@@ -68,22 +78,40 @@ def token_losses(
 
 @jax.named_scope("loss")
 def _by_tokens(
-    hidden: Array, head: Array, targets: Array, weights: Array, vocab_size: int, most: int, cap: float | None
+    hidden: Array,
+    head: Array,
+    targets: Array,
+    weights: Array,
+    vocab_size: int,
+    platform: str,
+    cap: float | None,
 ) -> Array:
     rows, words = spec(("batch", "length"), targets.shape), spec(("vocab", None), head.shape)
     row_axes, vocab_axes = mesh_axes(*rows), mesh_axes(*words)
 
     def local(hidden: Array, head: Array, targets: Array, weights: Array) -> Array:
-        hidden = jax.lax.pcast(hidden, vocab_axes, to="varying")
-        head = jax.lax.pcast(head, row_axes, to="varying")
         flat = (x.reshape(targets.size, *x.shape[2:]) for x in (hidden, targets, weights))
-        return jax.lax.psum(
-            _shard_loss(head, *flat, (vocab_size, vocab_axes, most, cap)), row_axes + vocab_axes
-        )
+        return _shard_loss(
+            head.astype(hidden.dtype), *flat, (vocab_size, vocab_axes, chunk_logits(platform, len(head)), cap)
+        )[None]
 
-    if row_axes or vocab_axes:
-        local = jax.shard_map(local, in_specs=(rows, words, rows, rows), out_specs=PartitionSpec())
-    return local(hidden, head.astype(hidden.dtype), targets, weights)
+    if axes := row_axes + vocab_axes:
+        # The check of varying axes cannot follow `per_replica`.
+        local = jax.shard_map(
+            local, in_specs=(rows, words, rows, rows), out_specs=PartitionSpec(axes), check_vma=False
+        )
+    if spec(("vocab", "embed"), head.shape)[1]:
+        hidden, head = _gradients_together(hidden, head)
+    return local(hidden, gathered(head, ("vocab", "embed")), targets, weights).sum()
+
+
+@jax.custom_vjp
+def _gradients_together(hidden: Array, head: Array) -> tuple[Array, Array]:
+    """Or XLA scatters the head's gradient last, and holds it whole through all the layers' backward pass."""
+    return hidden, head
+
+
+_gradients_together.defvjp(lambda *both: (both, None), lambda _, both: jax.lax.optimization_barrier(both))
 
 
 def _loss_and_gradients(

@@ -1,34 +1,46 @@
-"""cuDNN's flash attention, for NVIDIA GPUs from Ampere on.
+"""cuDNN's flash attention, for the batches that it can take without a mask of queries x keys.
 
-Documents go in as a mask. cuDNN's packed layout would need Hopper, and a bound on the documents in a row.
+Its packed layout would need Hopper, and a bound on the documents in a row.
 """
 
+from collections.abc import Callable
 from typing import Literal
 
 import jax
 
 from ...sharding.attention import Share
-from .plain_attention import Keys, Mask, Queries, Rule, Segments, visible
+from .plain_attention import Keys, Queries, Rule, Segments
 from .unbatched import unbatched
 
 
 def cudnn_attention(
-    q: Queries, k: Keys, v: Keys, segments: Segments, share: Share, rule: Rule, *, interpret: bool
+    q: Queries,
+    k: Keys,
+    v: Keys,
+    segments: Segments,
+    share: Share,
+    rule: Rule,
+    *,
+    otherwise: Callable[..., Queries],
+    interpret: bool,
 ) -> Queries:
-    # cuDNN skips hidden blocks only if query i is token i.
-    causal, window = rule.causal and len(share.indices) == 1, rule.window
+    """Where each of a device's rows is whole, and holds one document."""
+    if len(share.indices) > 1 or (rule.window and not rule.causal):
+        return otherwise(q, k, v, segments, share, rule)
     implementation: Literal["xla", "cudnn"] = "xla" if interpret else "cudnn"
 
-    def kernel(q: Queries, k: Keys, v: Keys, mask: Mask) -> Queries:
+    def whole_rows(q: Queries, k: Keys, v: Keys) -> Queries:
+        window = (rule.window - 1, 0) if rule.window else None
         return jax.nn.dot_product_attention(
-            q,
-            k,
-            v,
-            mask=mask[:, None],
-            scale=1.0,
-            is_causal=causal,
-            local_window_size=(window - 1, 0) if window and causal else None,
-            implementation=implementation,
+            q, k, v, scale=1.0, is_causal=rule.causal, local_window_size=window, implementation=implementation
         )
 
-    return unbatched(kernel)(q, k, v, visible(segments, share.mine, slice(None), Rule() if causal else rule))
+    def either(q: Queries, k: Keys, v: Keys, segments: Segments) -> Queries:
+        return jax.lax.cond(
+            (segments == segments[:, :1]).all(),
+            whole_rows,
+            lambda *qkv: otherwise(*qkv, segments, share, rule),
+            *(q, k, v),
+        )
+
+    return unbatched(either)(q, k, v, segments)

@@ -1,17 +1,20 @@
 """Products of activations and weights, plain or quantised."""
 
 import functools
+import re
 
 import jax
-from jaxtyping import Array, Float, Int
+import jax.numpy as jnp
+from jaxtyping import Array, Float
 
 from ...sharding.axes import on_one_device
-from .unbatched import unbatched
 
 
 def project(
     x: Float[Array, "batch length inputs"], weight: Float[Array, "outputs inputs"], quantise: str | None
 ) -> Float[Array, "batch length outputs"]:
+    if weight.dtype != x.dtype:  # Its gradient is to be summed across devices in float32.
+        return wide_einsum("bli,oi->blo", x, weight).astype(x.dtype)
     # With two row axes XLA's CPU back end transposes the activations to get the weight's gradient.
     # On a mesh they must stay apart, since both may be sharded.
     rows = x.reshape(-1, x.shape[-1]) if on_one_device() else x
@@ -23,16 +26,19 @@ def project(
     return jax.lax.dot_general(rows, weight, dimensions).reshape(*x.shape[:-1], -1)
 
 
-def project_groups(
-    x: Float[Array, "rows inputs"],
-    weights: Float[Array, "groups inputs outputs"],
-    sizes: Int[Array, " groups"],
-    quantise: str | None,
-) -> Float[Array, "rows outputs"]:
-    """The first `sizes[0]` rows times the first matrix, and so on."""
-    product = jax.lax.ragged_dot
-    if quantise:
-        from .quantised import quantised_groups
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def wide_einsum(subscripts: str, a: Array, b: Array) -> Array:
+    """In the type of `a`, with a float32 result. Left alone, its gradient would widen the backward matmuls."""
+    return jnp.einsum(subscripts, a, b.astype(a.dtype), preferred_element_type=jnp.float32)
 
-        product = functools.partial(quantised_groups, precision=quantise)
-    return unbatched(product, bilinear=True)(x, weights, sizes)
+
+def _narrow_gradients(subscripts: str, operands: tuple[Array, Array], gradient: Array) -> tuple[Array, Array]:
+    (left, right, result), (a, b) = re.split(",|->", subscripts), operands
+    gradient = gradient.astype(a.dtype)
+    return (
+        jnp.einsum(f"{result},{right}->{left}", gradient, b.astype(a.dtype)),
+        jnp.einsum(f"{result},{left}->{right}", gradient, a, preferred_element_type=b.dtype),
+    )
+
+
+wide_einsum.defvjp(lambda subscripts, *ab: (wide_einsum.fun(subscripts, *ab), ab), _narrow_gradients)

@@ -6,15 +6,18 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool, Float, Int
 
 from ...sharding.attention import Share
+from .matmul import wide_einsum
 
 type Queries = Float[Array, "batch queries heads head_dim"]
 type Keys = Float[Array, "batch keys kv_heads head_dim"]
 type Segments = Int[Array, "batch keys"]
 type Mask = Bool[Array, "batch queries keys"]
 
+HIDDEN = -1e30  # A masked score. It is finite, because a query may see nothing of a whole block.
 _MIN_BLOCK, _MAX_BLOCKS = 128, 8
 _MOST_KEYS_KEPT = 1024
 
@@ -44,7 +47,7 @@ def visible(segments: Segments, queries: Int[Array, " queries"], keys: slice, ru
 
 def masked_attention(q: Queries, k: Keys, v: Keys, mask: Mask, cap: float | None) -> Queries:
     grouped = q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[3])
-    scores = jnp.einsum("bqhgd,bkhd->bhgqk", grouped, k, preferred_element_type=jnp.float32)
+    scores = wide_einsum("bqhgd,bkhd->bhgqk", grouped, k)
     weights = jax.nn.softmax(jnp.where(mask[:, None, None], soft_cap(scores, cap), -jnp.inf))
     return jnp.einsum("bhgqk,bkhd->bqhgd", weights.astype(v.dtype), v).reshape(q.shape)
 
@@ -56,7 +59,7 @@ def reference_attention(
 
 
 def blocked_attention(q: Queries, k: Keys, v: Keys, segments: Segments, share: Share, rule: Rule) -> Queries:
-    """Each block of queries meets only the keys that it can reach, which nearly halves the work."""
+    """For the CPU: each block of queries meets only the keys that it can reach, in straight-line code."""
     size = max(_MIN_BLOCK, -(-q.shape[1] // _MAX_BLOCKS))
     # In long rows, the scores would outweigh all else that the backward pass keeps.
     attend = functools.partial(masked_attention, cap=rule.cap)
@@ -70,4 +73,4 @@ def blocked_attention(q: Queries, k: Keys, v: Keys, segments: Segments, share: S
         blocks.append(
             attend(q[:, block], k[:, keys], v[:, keys], visible(segments, share.mine[block], keys, rule))
         )
-    return jnp.concatenate(blocks, axis=1)
+    return checkpoint_name(jnp.concatenate(blocks, axis=1), "attention")

@@ -1,68 +1,82 @@
-"""JAX's Splash attention, for TPUs. It skips the blocks that the causal mask and the window hide."""
-
-import math
-from typing import Any
+"""JAX's Splash attention, for TPUs. Each row tells it which blocks to skip, so also those between documents."""
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
+from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_kernel import SplashAttentionKernel
+from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info import MaskInfo
+from jaxtyping import Array, Bool, Int
 
 from ...sharding.attention import Share
-from .plain_attention import Keys, Queries, Rule, Segments
+from ...sharding.hlo import stating_flops
+from .blocks import Tokens, blocks_computed, classify, queries_and_keys
+from .plain_attention import HIDDEN, Keys, Queries, Rule, Segments
 
-_LARGEST_BLOCK = 1024
+_LANES = 128
+# What MaxText's tuned runs and Tokamax use. With heads of up to 256 bytes, they fit 16 MiB of vector memory.
+_LARGEST_BLOCK, _LARGEST_INNER = 1024, 512
+# The fused backward pass computes the scores once, not twice, but holds a dq for each block of keys.
+_MOST_FUSED_BLOCKS = 8
 
 
 def splash_attention(
     q: Queries, k: Keys, v: Keys, segments: Segments, share: Share, rule: Rule, *, interpret: bool
 ) -> Queries:
-    shards, queries = share.indices.shape
-    # A block must lie within one of the two parts that a shard has of a row.
-    part = queries if shards == 1 else queries // 2
-    size = math.gcd(part, _LARGEST_BLOCK if q.shape[-1] * q.dtype.itemsize <= 256 else _LARGEST_BLOCK // 2)
-    inner = min(size, 512)
-    kernel = splash.make_splash_mha(
-        splash.MultiHeadMask([_Mask(share.indices.ravel(), rule)] * q.shape[2]),
-        block_sizes=splash.BlockSizes(size, size, inner, size, size, inner, size, size),
-        head_shards=1,
-        q_seq_shards=shards,
-        residual_checkpoint_name="product",
-        attn_logits_soft_cap=rule.cap,
-        interpret=interpret,
+    _, length, heads, width = q.shape
+    # A block must lie within one of the two parts that a shard may have of a row.
+    part = length if len(share.indices) == 1 else length // 2
+    size = _largest_divisor(part, _LARGEST_BLOCK if width * q.dtype.itemsize <= 256 else _LARGEST_BLOCK // 2)
+    inner, fused = _largest_divisor(size, _LARGEST_INNER), k.shape[1] <= _MOST_FUSED_BLOCKS * size
+    dq_blocks = (None, None) if fused else (size, size)
+    blocks = splash.BlockSizes(size, size, inner, size, size, inner, *dq_blocks, use_fused_bwd_kernel=fused)
+
+    def one_row(q: Array, k: Array, v: Array, queries: Tokens, keys: Tokens, needed: Array) -> Array:
+        by_query = _mask_info(needed, _next_needed(needed), queries)
+        kernel = SplashAttentionKernel(
+            by_query,
+            None if fused else by_query,
+            _mask_info(needed, _next_needed(needed.T).T, queries),
+            is_mqa=False,
+            block_sizes=blocks,
+            save_residuals=False,
+            mask_value=HIDDEN,
+            attn_logits_soft_cap=rule.cap,
+            residual_checkpoint_name="attention",
+            mask_function=rule.in_reach,
+            interpret=interpret,
+        )
+        return kernel(q, k, v, splash.SegmentIds(queries.segment, keys.segment))  # pyright: ignore[reportReturnType]
+
+    queries, keys = queries_and_keys(segments, share)
+    needed, _ = classify(queries, keys, (size, size), rule)
+    # With more rows than one, Pallas loops over them, and each turn is a call of the kernel.
+    matmul = 2 * heads * width * size**2 * blocks_computed(share, (size, size), rule)
+    with (
+        stating_flops(2 * matmul),
+        stating_flops(3 * matmul, "_dq"),
+        stating_flops((5 if fused else 4) * matmul, "_dkv"),
+    ):
+        return jax.vmap(one_row)(*(x.swapaxes(1, 2) for x in (q, k, v)), queries, keys, needed).swapaxes(1, 2)
+
+
+def _largest_divisor(length: int, most: int) -> int:
+    return max(size for size in range(_LANES, most + 1, _LANES) if length % size == 0)
+
+
+def _mask_info(
+    needed: Bool[Array, "queries keys"], fetch: Int[Array, "queries keys"], queries: Tokens
+) -> MaskInfo:
+    return MaskInfo(
+        data_next=fetch[None].astype(jnp.int16),
+        mask_next=None,
+        block_mask=needed[None].astype(jnp.int8),
+        partial_mask_blocks=None,
+        q_sequence=queries.index,  # pyright: ignore[reportArgumentType]
     )
 
-    def my_part(table: Any) -> Any:
-        axis = 0 if table.ndim == 1 else 1
-        rows = table.shape[axis] // shards
-        return jax.lax.dynamic_slice_in_dim(table, share.shard * rows, rows, axis)
 
-    ids = splash.SegmentIds(q=segments[:, share.mine], kv=segments)
-    mine = jax.vmap(jax.tree.map(my_part, kernel))
-    return mine(*(x.swapaxes(1, 2) for x in (q, k, v)), ids).swapaxes(1, 2)
-
-
-class _Mask(splash.Mask):
-    """A rule, for queries in any order. The kernel calls `mask_function` on blocks that are partly hidden."""
-
-    def __init__(self, order: np.ndarray, rule: Rule) -> None:
-        self.q_sequence, self.rule = order, rule
-
-    def mask_function(self, query: Any, key: Any) -> Any:
-        return self.rule.in_reach(query, key)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.q_sequence), len(self.q_sequence)
-
-    def __getitem__(self, idx: tuple[slice, slice]) -> np.ndarray:
-        queries, keys = self.q_sequence[idx[0]], np.arange(*idx[1].indices(self.shape[1]), dtype=np.int32)
-        # Splash only asks whether a block has any or all entries set. At 128k tokens, filling them takes minutes.
-        nearest, farthest = queries.min() - keys[-1], queries.max() - keys[0]
-        window, causal = self.rule.window, self.rule.causal
-        if (causal and farthest < 0) or (window and nearest >= window):
-            return np.zeros((1, 1), bool)
-        if not (causal or window or keys[0]):  # Splash cannot shard a mask that has no partial block.
-            return np.eye(2, dtype=bool)
-        if (nearest >= 0 or not causal) and not (window and farthest >= window):
-            return np.ones((1, 1), bool)
-        return self.mask_function(queries[:, None], keys)
+def _next_needed(needed: Bool[Array, "outer inner"]) -> Int[Array, "outer inner"]:
+    """The block to fetch at each point of the grid. A skipped point names a needed one, so it costs no fetch."""
+    place = jnp.arange(needed.shape[1])
+    last = jnp.where(needed, place, 0).max(1, keepdims=True)
+    return jax.lax.cummin(jnp.where(needed, place, last), axis=1, reverse=True)

@@ -11,4 +11,4 @@ def dropout(
     if not rate or context.keys is None:
         return x
     keep = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, x.shape[1:]))(context.keys)
-    return jnp.where(keep, x / (1 - rate), 0)
+    return jnp.where(context.as_laid_out(keep), x / (1 - rate), 0)

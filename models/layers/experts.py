@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +11,14 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
 from ...configs.families.mixtral import MixtralConfig
-from ...sharding.axes import constrain, gathered
-from ...sharding.experts import over_experts
-from ..context import Auxiliary, Context
-from ..kernels.matmul import project_groups
+from ...sharding.axes import constrain, mesh_axes, on_one_device, shard_count, spec
+from ...sharding.experts import Tokens, over_experts
+from ...sharding.routing import Routing, queue_up
+from ..context import Auxiliary, Compute, Context
+from ..kernels.grouped_matmul import grouped_matmul
+from ..kernels.matmul import wide_einsum
 from .block import Stream
-from .linear import normal
+from .linear import for_matmul, normal
 
 type Choices = Int[Array, "batch length k"]
 type Gates = Float[Array, "batch length k"]
@@ -30,17 +33,16 @@ class Router(nnx.Module):
 
     def __call__(self, x: Stream, context: Context) -> tuple[Choices, Gates, Auxiliary]:
         """A token that goes to no expert, being padding or over capacity, chooses one past the last."""
-        config, weight = self.config, gathered(self.weight[...], self.weight.axes)
-        logits = jnp.einsum("ble,xe->blx", x.astype(jnp.float32), weight, precision="highest")
-        logits = constrain(logits, "batch", "length", None)
+        config, weight = self.config, for_matmul(self.weight, x, context)
+        logits = constrain(wide_einsum("ble,xe->blx", x, weight), "batch", "length", None)
         real = context.segments > 0
         choices = jnp.where(real[..., None], _largest(logits, config.experts_per_token), config.experts)
-        chosen = jax.nn.one_hot(choices, config.experts)
-        if config.normalise_gates:
-            gates = jax.nn.softmax((chosen * logits[:, :, None]).sum(-1))
-        else:
-            gates = (chosen * jax.nn.softmax(logits)[:, :, None]).sum(-1)
-        routed = chosen.sum(2)
+
+        def picked(values: Float[Array, "batch length experts"]) -> Gates:
+            return jnp.take_along_axis(values, choices, -1, mode="fill", fill_value=0)
+
+        gates = jax.nn.softmax(picked(logits)) if config.normalise_gates else picked(jax.nn.softmax(logits))
+        routed = (choices[..., None] == jnp.arange(config.experts)).sum(2)
 
         def row_mean(values: Float[Array, "batch length n"]) -> Float[Array, "batch n"]:
             return (values * real[..., None]).sum(1) / jnp.maximum(real.sum(1, keepdims=True), 1)
@@ -54,14 +56,18 @@ class Router(nnx.Module):
             "expert_load": load,
         }
 
-        if config.expert_capacity and context.cache is None:
-            capacity = math.ceil(
-                config.expert_capacity * x.shape[1] * config.experts_per_token / config.experts
-            )
-            late = (chosen * routed.cumsum(1)[:, :, None]).sum(-1) > capacity
+        if capacity := self.capacity(x.shape[1], context):
+            late = picked(context.as_laid_out(context.in_order(routed).cumsum(1))) > capacity
             choices = jnp.where(late, config.experts, choices)
             report["dropped"] = row_mean(late).mean(-1)
         return choices, gates, {name: value / config.layers for name, value in report.items()}
+
+    def capacity(self, length: int, context: Context) -> int | None:
+        """How many of a row's tokens an expert takes at most."""
+        config = self.config
+        if not config.expert_capacity or context.cache is not None:
+            return None
+        return math.ceil(config.expert_capacity * length * config.experts_per_token / config.experts)
 
 
 class Experts(nnx.Module):
@@ -76,37 +82,39 @@ class Experts(nnx.Module):
     def __call__(self, x: Stream, context: Context) -> tuple[Stream, Auxiliary]:
         choices, gates, report = self.router(x, context)
         params = (self.gate, self.up, self.down)
-        weights = [gathered(param[...].astype(x.dtype), param.axes) for param in params]
-        run = functools.partial(_run_experts, context.compute.quantise)
-        return over_experts(run, x, choices, gates, weights, [param.axes for param in params]), report
+        weights = [for_matmul(param, x, context) for param in params]
+        split = mesh_axes(*spec(("batch", "length"), x.shape[:2]))
+        run = functools.partial(_run_experts, context.compute, choices.size / shard_count(split))
+        axes, capacity = [param.axes for param in params], self.router.capacity(x.shape[1], context)
+        return over_experts(run, x, choices, gates, weights, axes, capacity or x.shape[1]), report
 
 
 def _largest(logits: Float[Array, "batch length experts"], k: int) -> Choices:
-    """`top_k`, which XLA would run on the whole batch on every device."""
-    choices = []
-    for _ in range(k):
-        choices.append(logits.argmax(-1))
-        logits = jnp.where(jnp.arange(logits.shape[-1]) == choices[-1][..., None], -jnp.inf, logits)
-    return jnp.stack(choices, -1)
+    def top(logits: Array) -> Choices:
+        return jax.lax.top_k(logits, k)[1]
+
+    # Left to XLA, every device would sort the whole batch.
+    rows = spec(("batch", "length"), logits.shape[:2])
+    sharded = top if on_one_device() else jax.shard_map(top, in_specs=rows, out_specs=rows, check_vma=False)
+    return sharded(jax.lax.stop_gradient(logits))
 
 
 def _run_experts(
-    quantise: str | None, x: Stream, choices: Choices, gates: Gates, gate: Array, up: Array, down: Array
-) -> Stream:
-    """Sorts the tokens by expert, so that three grouped products do all the work. Other choices add nothing."""
-    experts, k, tokens = len(gate), choices.shape[-1], x.reshape(-1, x.shape[-1])
-    choices = jnp.where((choices >= 0) & (choices < experts), choices, experts).ravel()
-    order = jnp.argsort(choices)[: len(tokens) * min(k, experts)]
-    sizes = (choices[:, None] == jnp.arange(experts)).sum(0)
-    # Rows beyond the last group are never computed, forward or backward, and may hold anything.
-    used = (jnp.arange(len(order)) < sizes.sum())[:, None]
-
-    def product(rows: Array, weight: Array) -> Array:
-        return checkpoint_name(
-            jnp.where(used, project_groups(jnp.where(used, rows, 0), weight, sizes, quantise), 0), "product"
-        )
-
-    rows = tokens[order // k]
-    outputs = product(jax.nn.silu(product(rows, gate)) * product(rows, up), down)
-    weighted = outputs * gates.ravel()[order, None].astype(x.dtype)
-    return jnp.zeros_like(tokens).at[order // k].add(weighted).reshape(x.shape)
+    compute: Compute,
+    load: float,
+    tokens: Tokens,
+    choices: Int[Array, "tokens k"],
+    gates: Float[Array, "tokens k"],
+    weights: Sequence[Array],
+    most: int,
+) -> Tokens:
+    """Sorts the tokens by expert, so that three grouped matmuls do all the work. Other choices add nothing."""
+    gate, up, down = (weight.astype(tokens.dtype) for weight in weights)
+    turn, sizes = queue_up(choices, len(gate))
+    routing = Routing.to((sizes.cumsum() - sizes).at[choices].get(mode="fill", fill_value=most) + turn, most)
+    matmul = functools.partial(grouped_matmul, sizes=sizes, compute=compute, even_load=min(load, most))
+    rows = routing.dispatch(tokens)
+    gating, hidden = (checkpoint_name(matmul(rows, weight), "product") for weight in (gate, up))
+    # With the gates applied here, no gradient needs the last matmul's result.
+    hidden = jax.nn.silu(gating) * hidden * routing.dispatch_each(gates).astype(hidden.dtype)
+    return routing.combine(matmul(hidden, down))

@@ -6,7 +6,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
-from ...sharding.axes import STREAM, Axes, constrain, gathered
+from ...sharding.axes import Axes, constrain, gathered, into_stream
 from ..context import Context
 from ..kernels.lookup import look_up
 from ..kernels.matmul import project
@@ -14,6 +14,10 @@ from ..kernels.matmul import project
 
 def normal(shape: tuple[int, ...], axes: Axes, std: float, rngs: nnx.Rngs) -> nnx.Param:
     return nnx.Param(std * jax.random.normal(rngs.params(), shape), axes=axes)
+
+
+def for_matmul(param: nnx.Param, x: Array, context: Context) -> Array:
+    return gathered(param[...].astype(context.compute.travelling(x.dtype)), param.axes)
 
 
 class Adapter(nnx.Module):
@@ -25,8 +29,10 @@ class Adapter(nnx.Module):
         self.up = nnx.Param(jnp.zeros((*stacked, outputs, rank)), axes=(weight.axes[0], None))
         self.scale = scale
 
-    def __call__(self, x: Float[Array, "batch length inputs"]) -> Float[Array, "batch length outputs"]:
-        down, up = (gathered(each[...].astype(x.dtype), each.axes) for each in (self.down, self.up))
+    def __call__(
+        self, x: Float[Array, "batch length inputs"], context: Context
+    ) -> Float[Array, "batch length outputs"]:
+        down, up = (for_matmul(each, x, context) for each in (self.down, self.up))
         return project(self.scale * constrain(project(x, down, None), "batch", "length", None), up, None)
 
 
@@ -42,10 +48,10 @@ class Linear(nnx.Module):
         self, x: Float[Array, "batch length inputs"], context: Context
     ) -> Float[Array, "batch length outputs"]:
         axes = self.weight.axes
-        y = project(x, gathered(self.weight[...].astype(x.dtype), axes), context.compute.quantise)
+        y = project(x, for_matmul(self.weight, x, context), context.compute.quantise)
         if self.adapter:
-            y += self.adapter(x)
-        y = constrain(y, *STREAM) if axes[0] == "embed" else constrain(y, "batch", "length", axes[0])
+            y += self.adapter(x, context)
+        y = into_stream(y) if axes[0] == "embed" else constrain(y, "batch", "length", axes[0])
         y = checkpoint_name(y, "product")
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
@@ -54,5 +60,7 @@ class Table(nnx.Module):
     def __init__(self, rows: int, width: int, axis: str, std: float, *, rngs: nnx.Rngs) -> None:
         self.weight = normal((rows, width), (axis, "embed"), std, rngs)
 
-    def __call__(self, ids: Int[Array, "batch length"]) -> Float[Array, "batch length embed"]:
-        return look_up(self.weight[...], self.weight.axes, ids)
+    def __call__(
+        self, ids: Int[Array, "batch length"], context: Context
+    ) -> Float[Array, "batch length embed"]:
+        return look_up(self.weight[...], self.weight.axes, ids, context.compute.dtype)

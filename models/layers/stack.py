@@ -6,11 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Int
 
-from ...sharding.axes import STREAM, constrain, on_one_device
+from ...sharding.axes import STREAM, Axes, constrain, on_one_device
 from ...sharding.pipeline import run_pipeline
 from ..context import Auxiliary, Compute, Context
 from .block import Layer, Stream
@@ -27,7 +28,8 @@ _NEVER_SAVED = (
 )
 _SAVED = {
     "none": lambda op, *_, **__: op.name not in _NEVER_SAVED,
-    "dots": jax.checkpoint_policies.save_only_these_names("product"),
+    "dots": jax.checkpoint_policies.save_only_these_names("product", "attention"),
+    "attention": jax.checkpoint_policies.save_only_these_names("attention"),
     "full": jax.checkpoint_policies.nothing_saveable,
     "offload": jax.checkpoint_policies.save_and_offload_only_these_names(
         names_which_can_be_saved=[],
@@ -46,12 +48,38 @@ class Stack(nnx.Module):
     def __call__(self, x: Stream, context: Context) -> tuple[Stream, Auxiliary]:
         compute = context.compute
         remat = functools.partial(_remat, compute)
+        axes = [logical_axes(param) for param in jax.tree.leaves(self.block, is_leaf=_is_param)]
+        narrow = _narrow(
+            self.block, compute.travelling(x.dtype) if compute.cast_once or compute.pipeline else jnp.float32
+        )
         if compute.pipeline:
-            return run_pipeline(compute.pipeline, _layer, remat, self.block, x, context)
+            return run_pipeline(compute.pipeline, _layer, remat, self.block, narrow, axes, x, context)
         apply = remat(lambda x, layer: _layer(x, layer[0], layer[1], context))
-        layers = (self.block, jnp.arange(self.layers))
+        layers = (narrow, jnp.arange(self.layers))
         x, auxiliary = jax.lax.scan(apply, x, layers) if compute.scan else _unrolled(apply, x, layers)
         return x, jax.tree.map(lambda each: each.sum(0), auxiliary)
+
+
+def logical_axes(variable: Any) -> Axes:
+    shape = variable.get_value().shape
+    if not hasattr(variable, "axes"):  # A plain Flax layer: `fsdp` splits a matrix where it is longest.
+        return tuple(
+            "embed" if shape[1:] and axis == np.argmax(shape) else None for axis in range(len(shape))
+        )
+    # A block names the axes of one layer; the stack puts one more in front.
+    return ("layers",) * (len(shape) - len(variable.axes)) + variable.axes
+
+
+def _narrow(block: Any, dtype: Any) -> Any:
+    def cast(param: Any) -> Any:
+        matrix = {"embed", "heads", "mlp"} & set(getattr(param, "axes", ()))
+        return jax.tree.map(lambda weight: weight.astype(dtype), param) if matrix else param
+
+    return jax.tree.map(cast, block, is_leaf=_is_param)
+
+
+def _is_param(node: Any) -> bool:
+    return isinstance(node, nnx.Variable)
 
 
 def _layer(x: Stream, block: Any, index: Int[Array, ""], context: Context) -> tuple[Stream, Auxiliary]:
@@ -60,13 +88,21 @@ def _layer(x: Stream, block: Any, index: Int[Array, ""], context: Context) -> tu
 
 
 def _remat(compute: Compute, layer: Callable[..., Any]) -> Callable[..., Any]:
-    if compute.remat == "none" and on_one_device():
+    policy = _SAVED[compute.remat]
+    if compute.remat == "none" and compute.platform != "cpu":
+        policy = _matmuls_and_messages
+    elif compute.remat == "none" and on_one_device():
         return layer
 
     def named(x: Stream, *rest: Any) -> Any:
         return layer(checkpoint_name(x, "block_input"), *rest)
 
-    return jax.checkpoint(named, policy=_SAVED[compute.remat], prevent_cse=not compute.scan)
+    return jax.checkpoint(named, policy=policy, prevent_cse=not compute.scan)
+
+
+def _matmuls_and_messages(op: Any, *args: Any, **params: Any) -> bool:
+    """An accelerator redoes a norm or an activation in less time than it takes to read their steps back."""
+    return op.name in ("all_to_all", "top_k") or _SAVED["dots"](op, *args, **params)
 
 
 def _unrolled(apply: Callable[[Stream, Any], tuple[Stream, Auxiliary]], x: Stream, layers: Any) -> Any:

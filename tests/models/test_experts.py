@@ -9,7 +9,7 @@ from meshrun.configs.families.mixtral import MixtralConfig
 from meshrun.models.context import Context
 from meshrun.models.layers.experts import Experts
 from meshrun.planner.counts import flops_per_token
-from tests.support import packed_batch, program
+from tests.support import assert_trees_close, packed_batch, perturbed, program
 
 SHAPE = {"layers": 1, "d_model": 8, "mlp_dim": 12, "experts": 4, "init_std": 0.5}
 
@@ -65,6 +65,21 @@ def test_a_uniform_router_costs_just_the_coefficient(keys, devices):
     np.testing.assert_allclose(loss.metrics["balance_loss"] / loss.weight, 0.01, rtol=1e-6)
     # With one expert a token, only the router's own losses reach it.
     assert np.abs(gradients["stack"]["block"]["mlp"]["router"]["weight"]).max() > 1e-5
+
+
+@pytest.mark.parametrize("mesh", ["{expert: 4, tensor: 2}", "{stage: 2, expert: 4}"])
+def test_no_token_is_dropped_when_all_choose_the_same_experts(mesh):
+    """They are on one shard, which takes three rounds of the all-to-all to get them."""
+    keys = ["model.family=mixtral", "model.experts=8", "step.remat=full"]
+    plain, sharded = program(*keys), program(*keys, f"mesh={mesh}", "step.interleave=1", devices=8)
+    params, batch = perturbed(plain.initialise().params), packed_batch(plain.config)
+    params["stack"]["block"]["mlp"]["router"]["weight"] *= 0
+    expected, actual = (
+        jax.device_get(p.jit(p.step.gradients)(jax.device_put(params, p.layout.sharding()), batch, 0))
+        for p in (plain, sharded)
+    )
+    assert np.count_nonzero(expected[0].metrics["expert_load"]) == 2
+    assert_trees_close(actual, expected, rtol=1e-5, atol=1e-5)
 
 
 def test_only_active_experts_count_towards_utilisation():

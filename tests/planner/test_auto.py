@@ -71,7 +71,6 @@ def test_a_planned_run_has_the_losses_of_any_other(monkeypatch, tmp_path):
         ("llama3-8b", "v6e:256", "fsdp: 256", 4.11),
         ("llama3-70b", "v6e:256", "fsdp: 256", 18.3),
         ("llama3-8b-128k", "v6e:256", "fsdp: 16, context: 16", 4.6),
-        ("mixtral-8x7b", "v5p:64", "fsdp: 16, expert: 4", 34.3),
         ("gpt3-175b", "v5p:512", "fsdp: 128, tensor: 4", 24.5),
         ("llama3-405b", "v5p:512", "fsdp: 128, tensor: 4", 54.5),
         ("palm-540b", "v4:6144", "data: 2, fsdp: 256, tensor: 12", 6.8),

@@ -1,6 +1,7 @@
 """`meshrun plan`, as its users ask it."""
 
 import math
+import re
 import shlex
 
 import pytest
@@ -43,6 +44,28 @@ def test_totals_follow_from_the_assumptions(plan):
     # Over three years the price is $1 an hour, and power $0.30.
     assert found["owning"][0]["break_even_utilisation"] == pytest.approx(1 / (2 - 0.3))
     assert found["assumptions"]["usd_per_hour"] == 2
+
+
+def test_days_and_dollars_are_ranges_that_say_where_they_come_from(plan, capsys):
+    words = ["llama3-8b", "--on", "h100:64", "--tokens", "1T"]
+    found = plan(*words)
+    for key in ("days", "cost_usd"):
+        assert found[f"{key}_range"][0] < 0.9 * found[key] < 1.1 * found[key] < found[f"{key}_range"][1]
+    run(["plan", *words])
+    text = capsys.readouterr().out
+    assert len(re.findall(r"^(days|rent, \$) +[\d.,]+ to [\d.,]+$", text, re.MULTILINE)) == 2
+    assert "fitted to other trainers" in text
+
+
+def test_a_pipeline_gathers_once_only_where_a_stage_fits(plan):
+    def memory(preset, *keys):
+        return plan(preset, "mesh={stage: 4, fsdp: 16}", *keys, "--on", "h100:64", "--keep-layout")[
+            "memory_gib"
+        ]
+
+    assert memory("llama3-8b") == memory("llama3-8b", "step.gather_once=true")
+    assert memory("llama3-70b") == memory("llama3-70b", "step.gather_once=false")
+    assert memory("llama3-70b", "step.gather_once=true") > 80
 
 
 def test_llama_3_at_its_published_layout(plan):

@@ -40,6 +40,7 @@ QUICK = [
     ("gpt2", "{stage: 2, fsdp: 2, tensor: 2}", "step={remat: full, interleave: 2}"),
     ("mixtral", "{stage: 2, expert: 2, tensor: 2}", "step={}"),
     ("mixtral", "{expert: 4, context: 2}", "step.microbatches=2"),
+    ("qwen3_moe", "{data: 2, expert: 4}", "step={microbatches: 1, remat: attention}"),
     ("bert", "{stage: 3, context: 2}", "step.microbatches=2"),
     ("vit", "{fsdp: 2, context: 2, tensor: 2}", "step={}"),
 ]
@@ -114,7 +115,7 @@ def test_loss_and_gradients_are_those_of_one_device(family, mesh, step):
 
 def test_the_loss_by_chunks_of_the_vocabulary_is_the_same(monkeypatch):
     on_one_device("gpt2")
-    monkeypatch.setattr(vocabulary, "MOST_GATHERED_WEIGHTS", 2048)
+    monkeypatch.setattr(vocabulary, "most_gathered", lambda: 2048)
     monkeypatch.setitem(cross_entropy.CHUNK_LOGITS, "cpu", 130)
     check("gpt2", "{fsdp: 2, context: 2, tensor: 2}", "step.scan=true")
 

@@ -129,8 +129,18 @@ def python(script, env):
     return subprocess.Popen(command, env=os.environ | env, stdout=subprocess.PIPE, text=True)
 
 
+KERNEL = "from ipykernel.inprocess import InProcessKernelManager as M; M().start_kernel()"
+
+
 @pytest.mark.parametrize(
-    ("before", "env"), [("", ALLOCATION), ("from ipykernel.inprocess import InProcessKernelManager as M; M().start_kernel()", srun(2, 0, nodes=1))]
+    ("before", "env"),
+    [
+        ("", ALLOCATION),
+        (
+            KERNEL,
+            srun(2, 0, nodes=1),
+        ),
+    ],
 )
 def test_a_lone_process_does_not_import_jax(before, env):
     process = python(f"{before}\njoining.join(); print('jax' in sys.modules)", env)

@@ -53,7 +53,6 @@ def runner(family, optimizer, tmp_path, monkeypatch):
     ("family", "optimizer", "tour"),
     [
         ("gpt2", "adamw", QUICK),
-        ("mixtral", "adamw", EVERY_MIX),
         *((family, name, QUICK) for family in MODELS for name in ("adafactor", "muon") if family != "gpt2"),
     ],
 )

@@ -8,6 +8,7 @@ import optax
 import pytest
 
 from meshrun.configs import InputError
+from meshrun.sharding.layout import Layout
 from meshrun.trainer.compiler_options import compiler_options
 from meshrun.trainer.compute import choose_compute
 from meshrun.trainer.loss_scale import GROWTH_STEPS, LossScale
@@ -18,6 +19,7 @@ CHIPS = {
     "t4": SimpleNamespace(platform="gpu", device_kind="Tesla T4", compute_capability="7.5"),
     "a100": SimpleNamespace(platform="gpu", device_kind="NVIDIA A100-SXM4-80GB", compute_capability="8.0"),
     "h100": SimpleNamespace(platform="gpu", device_kind="NVIDIA H100 80GB HBM3", compute_capability="9.0"),
+    "rtx": SimpleNamespace(platform="gpu", device_kind="NVIDIA RTX PRO 6000", compute_capability="12.0"),
     "mi300x": SimpleNamespace(platform="gpu", device_kind="AMD Instinct MI300X", compute_capability="gfx942"),
     "v5e": SimpleNamespace(platform="tpu", device_kind="TPU v5 lite"),
     "cpu": SimpleNamespace(platform="cpu", device_kind="cpu"),
@@ -26,9 +28,7 @@ CHIPS = {
 
 def choose(chip, *overrides):
     config = tiny("data.seq_len=128", *overrides)
-    return choose_compute(
-        config, SimpleNamespace(device=CHIPS[chip], sizes=config.mesh_on(1), starved_axis=None)
-    )
+    return choose_compute(config, Layout.abstract(config.mesh_on(1), CHIPS[chip]))
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def choose(chip, *overrides):
     [
         ("v100", jnp.float16, "xla"),
         ("t4", jnp.float16, "xla"),
-        ("a100", jnp.bfloat16, "cudnn"),
+        ("a100", jnp.bfloat16, "pallas"),
         ("mi300x", jnp.bfloat16, "xla"),
         ("v5e", jnp.bfloat16, "splash"),
         ("cpu", jnp.float32, "xla"),
@@ -56,7 +56,8 @@ def test_auto_follows_the_chip(chip, dtype, attention):
         ("h100", "step.precision=fp4", "emulated"),
         ("cpu", "step.precision=int8", "emulated"),
         ("v5e", "data.seq_len=100", "data.seq_len=100 to be a multiple of 128"),
-        ("h100", "step.precision=f32", "slow path"),
+        ("h100", "model.head_dim=512", "slow path"),
+        ("h100", "model.family=mixtral", None),
     ],
 )
 def test_what_is_slower_than_expected_is_said_once(chip, override, note):
@@ -65,11 +66,20 @@ def test_what_is_slower_than_expected_is_said_once(chip, override, note):
 
 
 @pytest.mark.parametrize(
-    ("chip", "override"), [("v5e", "step.precision=fp16"), ("t4", "step.attention=cudnn")]
+    ("chip", "override"),
+    [
+        ("v5e", "step.precision=fp16"),
+        ("t4", "step.attention=cudnn"),
+        ("rtx", "step.attention=cudnn model.head_dim=256"),
+    ],
 )
 def test_what_a_chip_cannot_do_is_refused(chip, override):
     with pytest.raises(InputError, match="Use step"):
-        choose(chip, override)
+        choose(chip, *override.split())
+
+
+def test_a_gpu_without_a_grouped_kernel_says_what_that_costs():
+    assert "every token through every expert" in choose("v100", "model.family=mixtral")[1][-1]
 
 
 def test_compiler_options_leave_the_users_own_alone(monkeypatch):
@@ -88,6 +98,8 @@ def test_compiler_options_leave_the_users_own_alone(monkeypatch):
     ("precision", "family", "mesh", "error"),
     [
         ("fp16", "gpt2", "{}", 0.01),
+        ("bf16", "llama", "{stage: 2}", 0.08),
+        ("bf16 step.reduce_in_f32=true", "llama", "{fsdp: 2}", 0.08),
         pytest.param("int8", "mixtral", "{stage: 2}", 0.2, marks=pytest.mark.slow),
         ("fp8", "llama", "{tensor: 2}", 0.3),
         ("fp4", "llama", "{}", 0.7),
@@ -96,7 +108,10 @@ def test_compiler_options_leave_the_users_own_alone(monkeypatch):
 def test_gradients_in_low_precision_stay_near_those_in_float32(precision, family, mesh, error):
     exact = program(f"model.family={family}")
     coarse = program(
-        f"model.family={family}", f"step.precision={precision}", f"mesh={mesh}", devices=1 + (":" in mesh)
+        f"model.family={family}",
+        *f"step.precision={precision}".split(),
+        f"mesh={mesh}",
+        devices=1 + (":" in mesh),
     )
     params, batch = perturbed(exact.initialise().params), packed_batch(exact.config)
     expected, actual = (

@@ -9,9 +9,10 @@ import jax
 import pytest
 
 from meshrun.configs import load_config
-from meshrun.models.kernels.cross_entropy import CHUNK_LOGITS
+from meshrun.configs.step import _FEWEST_CHUNK_TOKENS, CHUNK_LOGITS
 from meshrun.planner.slices import parse_tpus
 from meshrun.sharding.collectives import find_collectives
+from meshrun.sharding.hlo import parse
 from meshrun.trainer.ahead import compile_report, program_on
 from tests.support import meshrun
 
@@ -36,7 +37,7 @@ def _no_compilation_cache():
 
 
 def compiled_for(on, *overrides, slices=None):
-    ours = program_on(load_config("quickstart", [*SHAPE, *overrides]), parse_tpus(on, slices))
+    ours, _ = program_on(load_config("quickstart", [*SHAPE, *overrides]), parse_tpus(on, slices))
     return ours, ours.compile()
 
 
@@ -52,15 +53,16 @@ def compiled_for(on, *overrides, slices=None):
             ["mesh={context: 4}", "data={seq_len: 1024, batch_size: 2}"], {GATHER, SCATTER, REDUCE, PERMUTE}
         ),
         (["mesh={stage: 4}"], {PERMUTE, REDUCE}),
-        slow(["mesh={expert: 4}", "model.family=mixtral"], {GATHER, SCATTER, REDUCE}),
+        slow(["mesh={expert: 4}", "model.family=mixtral"], {GATHER, SCATTER, REDUCE, "all-to-all"}),
     ],
     ids=lambda value: " ".join(sorted(value)),
 )
 def test_an_axis_brings_its_own_collectives_and_no_others(overrides, expected, capfd, monkeypatch):
     monkeypatch.setitem(CHUNK_LOGITS, "tpu", 2**18)  # As small beside this batch as it is beside a real one.
+    monkeypatch.setitem(_FEWEST_CHUNK_TOKENS, "tpu", 1)
     ours, compiled = compiled_for("v5p:4", *overrides)
     text, (axis,) = compiled.as_text(), (name for name, size in ours.layout.sizes if size > 1)
-    found = find_collectives(text, ours.layout)
+    found = find_collectives(parse(text), ours.layout)
     assert {(each.kind, each.axes) for each in found} == {(kind, (axis,)) for kind in expected}
     assert "splash_mha" in text
     assert "nvoluntary full rematerialization" not in capfd.readouterr().err
@@ -102,7 +104,7 @@ def test_only_data_and_stage_cross_between_slices(on, mesh, capfd):
         slices=4,
     )
     assert "nvoluntary full rematerialization" not in capfd.readouterr().err
-    found = {(each.kind, each.axes) for each in find_collectives(compiled.as_text(), ours.layout)}
+    found = {(each.kind, each.axes) for each in find_collectives(parse(compiled.as_text()), ours.layout)}
     assert {(REDUCE, ("data",)), (PERMUTE, ("stage",))} <= found
     for island in ours.layout.mesh.devices.reshape(4, -1):
         assert len({device.slice_index for device in island}) == 1

@@ -3,10 +3,11 @@
 import functools
 import math
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Bool, PyTree, Shaped, UInt32
 
@@ -37,6 +38,13 @@ def audit(tree: PyTree, like: PyTree[jax.ShapeDtypeStruct], exact: bool) -> Audi
     compare = functools.partial(_compare_replicas, specs=specs, mesh=mesh, exact=exact)
     compare = jax.shard_map(compare, in_specs=(specs,), out_specs=each_device, check_vma=False)
     return Audit(checksums, finite, *compare(arrays))
+
+
+def merged(parts: list[Audit]) -> Audit:
+    """On the host, of audits of lists of arrays."""
+    checksums, finite, prints, outvoted = zip(*parts, strict=True)
+    whole: Any = np.all(finite), np.sum(prints, 0, prints[0].dtype), np.any(outvoted, 0)
+    return Audit([each for part in checksums for each in part], *whole)
 
 
 def checksum(array: Array) -> UInt32[Array, ""]:

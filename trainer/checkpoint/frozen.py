@@ -15,12 +15,12 @@ def read_frozen(folder: RunFolder, program: Program) -> Params:
     if not (like := stored_form(program.frozen_places)):
         return {}
     checksums = folder.checkpoint_record(FROZEN)["checksums"]
-    return read_checked(folder.checkpoint_path(FROZEN), checksums, like, program.auditor(like))
+    return read_checked(folder.checkpoint_path(FROZEN), checksums, like, program.forms.audit)
 
 
 def store_frozen(folder: RunFolder, program: Program, weights: Params) -> None:
     path = folder.checkpoint_path(FROZEN)
-    checksums = checksums_of(program.auditor(stored_form(program.frozen_places))(weights))
+    checksums = checksums_of(program.forms.audit(weights))
     try:
         if hosts.is_leader():
             folder.delete_checkpoint(FROZEN)

@@ -78,7 +78,7 @@ class Saves:
             else:
                 record |= make_record(start.config, start.corpus, step)
             stored = self._program.to_stored(state)
-            saver.save(step, stored, self._program.audit(stored), record)
+            saver.save(step, stored, self._program.forms.audit(stored), record)
             for faster in self._savers[1:]:
                 faster.cadence.restart(step)
             # Or the watchdog of a quicker host would count this against its next step.

@@ -2,14 +2,18 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grain
 import numpy as np
 
+from ...configs.paths import is_remote
 from ...corpus import Corpus, Tokens
 from ..tasks import Draw, Rows, Task
 from .mixture import Mixture
+
+_ROWS_AT_ONCE = 16
 
 
 class TrainBatches:
@@ -28,7 +32,11 @@ class TrainBatches:
         """Batch 0 is what step 1 sees."""
         first = self._first_row(batch)
         draws = [Draw(self._corpus.tokenizer, first + row, self._seed) for row in rows]
-        return self._task.collate([self._row(draw.number) for draw in draws], draws)
+        numbers = [draw.number for draw in draws]
+        if not is_remote(self._data.cache or ""):
+            return self._task.collate([*map(self._row, numbers)], draws)
+        with ThreadPoolExecutor(_ROWS_AT_ONCE) as pool:  # Each row is a round trip to the bucket.
+            return self._task.collate([*pool.map(self._row, numbers)], draws)
 
     def source(self, batch: int, row: int) -> str:
         return list(self._corpus.train)[self._mixture[self._first_row(batch) + row][0]]

@@ -34,12 +34,12 @@ class ChipChecks:
         jax.block_until_ready(state)
         with self._ledger.during("checks"), TraceAnnotation(PAUSE):
             self._prints(state, step)
-            before = to_host(program.to_stored(state))
+            before = to_host(state)
         state, first = jax.block_until_ready(do_step(state))
         with self._ledger.during("checks"), TraceAnnotation(PAUSE):
             prints = self._prints(state, step)
             jax.tree.map(lambda array: array.delete(), state)
-            state, second = do_step(program.to_live(from_host(before, program.stored)))
+            state, second = do_step(from_host(before, program.state))
             differs = ~agree(prints, self._prints(state, step))
             # Where fingerprints are only approximate, the gradient shows far more than the weights do.
             norms = np.asarray(first["grad_norm"]), np.asarray(second["grad_norm"])
@@ -57,7 +57,7 @@ class ChipChecks:
         return state, second
 
     def _prints(self, state: TrainState, step: int) -> Shaped[Array, " devices"]:
-        audit = jax.device_get(self._program.audit(self._program.to_stored(state)))
+        audit = jax.device_get(self._program.forms.audit(state))
         if audit.outvoted.any() and audit.finite:
             raise Miscomputed.among_replicas(step, audit.outvoted)
         return audit.prints

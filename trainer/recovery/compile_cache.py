@@ -8,7 +8,7 @@ import zlib
 import jax
 from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
-from ...configs.paths import user_cache
+from ...configs.paths import is_remote, user_cache
 from ...configs.storage import make_folder, write_atomically
 from ...journal import RunFolder
 from .. import hardware, hosts
@@ -19,6 +19,9 @@ def use_compile_cache(folder: RunFolder) -> None:
     if not jax.config.jax_compilation_cache_dir and not _several_cpu_hosts():
         path = (folder.path if hosts.launched() else user_cache()) / "compiled"
         jax.config.update("jax_compilation_cache_dir", str(path))
+    if is_remote(jax.config.jax_compilation_cache_dir or ""):
+        # JAX would hand XLA a folder within it for its autotuning, and XLA's GPU plugin knows only local files.
+        jax.config.update("jax_persistent_cache_enable_xla_caches", "none")
 
 
 def compile_once(lowered: jax.stages.Lowered) -> jax.stages.Compiled:

@@ -48,7 +48,7 @@ class History:
             weights = program.first_frozen(imported(program, program.frozen_places))
         if not origin or origin.folder.path != self._folder.path:
             store_frozen(self._folder, program, weights)
-        return program.arranged(weights, program.frozen_places)
+        return program.forms.to_live(program.frozen_places, weights)
 
     def go_back(self, setback: Diverged | Miscomputed, account: str) -> TrainState:
         """Afterwards `start` has the config with any new skips."""

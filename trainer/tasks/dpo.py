@@ -42,5 +42,6 @@ class DPO(Task):
             model.vocab_size,
             self.compute.platform,
             model.logit_cap,
+            self.compute.travelling(hidden.dtype),
         )
         return -(rows["weights"] * losses).sum(-1).reshape(-1, 2)

@@ -37,6 +37,7 @@ class Pretrain(Task):
             model.vocab_size,
             self.compute.platform,
             model.logit_cap,
+            self.compute.travelling(hidden.dtype),
         )
         # A row's figures count once for each of its targets, as its loss does.
         metrics = {

@@ -4,7 +4,7 @@ from ...configs.paths import is_remote
 from ...planner.chips import find_chip
 from ..program import Program
 
-_LIGHTER_REMAT = {"offload": "full", "full": "dots", "dots": "none"}
+_LIGHTER_REMAT = {"offload": "full", "full": "dots", "attention": "dots", "dots": "none"}
 
 
 def for_input(program: Program, reading: bool) -> str:

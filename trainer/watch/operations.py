@@ -11,7 +11,9 @@ type Kind = Literal["compute", "memory", "communication"]
 _INSTRUCTION = re.compile(r"\s+(?:ROOT )?%?([\w.-]+) = (.+?) ([a-z][\w-]*)\(")
 _COMPUTATION = re.compile(r"(?:ENTRY )?%?([\w.-]+) \(.*\{$")
 _PRODUCT = re.compile(r"(ragged-|scaled-)?dot|convolution")
-_PRODUCT_KERNEL = re.compile(r'custom_call_target="[^"]*(cublas|cudnn|gemm|matmul|triton|tpu_custom_call)')
+_PRODUCT_KERNEL = re.compile(
+    r'custom_call_target="[^"]*(cublas|cudnn|gemm|matmul|triton|mosaic|tpu_custom_call)'
+)
 _COLLECTIVE = re.compile(r"(ragged-)?all-|reduce-scatter|collective-|send|recv")
 _CONTAINERS = ("while", "conditional", "call")  # Their time is that of the operations within them.
 _SCOPES = re.compile(r"\b(embedding|norm|attention/mix|attention|mlp|experts|loss|optimizer)\b")
