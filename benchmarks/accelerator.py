@@ -20,6 +20,7 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 PARTS = ["kernels", "resume", "dense", "torch", "experts", "offload", "profile"]
 PART_SECONDS = 470
+_LOG_SHOWN = 3000
 
 
 def environment(scratch: Path, wheels: Path | None) -> dict[str, str]:
@@ -53,15 +54,20 @@ def run_part(name: str, args: argparse.Namespace, scratch: Path, env: dict[str, 
     )
     began, findings = time.monotonic(), []
     print(f"== {name}", flush=True)
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+    with tempfile.TemporaryDirectory(dir=scratch) as folder, tempfile.TemporaryFile("w+") as log:
         command = ["timeout", "--signal=KILL", str(PART_SECONDS), *script, *(["--tiny"] if args.tiny else [])]
         own_env = os.environ if name == "torch" else env
-        with subprocess.Popen(command, cwd=folder, env=own_env, stdout=subprocess.PIPE, text=True) as process:
+        with subprocess.Popen(
+            command, cwd=folder, env=own_env, stdout=subprocess.PIPE, stderr=log, text=True
+        ) as process:
             for line in process.stdout or ():
                 print(line, end="", flush=True)
                 if line.startswith("{"):
                     findings.append(json.loads(line))
-    passed = process.returncode == 0 and all(each.get("ok", True) for each in findings)
+        passed = process.returncode == 0 and all(each.get("ok", True) for each in findings)
+        if not passed:
+            log.seek(0)
+            print("".join(line for line in log if not line.startswith("step "))[-_LOG_SHOWN:], flush=True)
     seconds = round(time.monotonic() - began)
     return {"passed": passed, "status": process.returncode, "seconds": seconds, "findings": findings}
 

@@ -54,7 +54,10 @@ MOST_DRIFT = 0.02
 
 def config_of(shape: list[str], *keys: str) -> RunConfig:
     data = ["data.seq_len=2048", "data.batch_size=8", "data.eval=null", f"run.steps={STEPS}", "log.every=1"]
-    return load_config("quickstart", [*data, *shape, *(SHRUNK if TINY else []), *keys])
+    few_experts = (
+        ["model.experts=4", "model.experts_per_token=2"] if shape in (EXPERTS, SMALL_EXPERTS) else []
+    )
+    return load_config("quickstart", [*data, *shape, *(SHRUNK + few_experts if TINY else []), *keys])
 
 
 def found(what: str, **figures: Any) -> None:

@@ -130,12 +130,17 @@ def main() -> None:
     parser.add_argument("cases", nargs="?", choices=CASES, default="gpu")
     parser.add_argument("numbers", nargs="*", type=int, help="of the cases to run, from 0")
     args, close, misled = parser.parse_args(), [], []
-    print("| case | planner, GiB | compiler, GiB | error | fits |\n|---|---|---|---|---|")
+    print(
+        "| case | planner, GiB | compiler, GiB | error | fits | saving, GiB | flops_ratio |\n"
+        + "|---" * 7
+        + "|"
+    )
     for case in [CASES[args.cases][number] for number in args.numbers] or CASES[args.cases]:
         planned, compiled = ask("plan", case, "--keep-layout"), ask("compile", case)
         ours, theirs = planned["memory_gib"], compiled["peak_gib"]
         name, fits = " ".join(map(str, case)), f"{planned['fits']}, {compiled['fits']}"
-        print(f"| {name} | {ours:.2f} | {theirs:.2f} | {ours / theirs - 1:+.0%} | {fits} |", flush=True)
+        cells = [f"{ours:.2f}", f"{theirs:.2f}", f"{ours / theirs - 1:+.0%}", fits, compiled["save_peak_gib"]]
+        print(f"| {' | '.join(map(str, [name, *cells, compiled['flops_ratio']]))} |", flush=True)
         close.append(abs(ours / theirs - 1) <= LIMIT)
         misled.append(planned["fits"] and not compiled["fits"])
     print(

@@ -42,8 +42,10 @@ def per_shard(
     shards = sizes["context"]
     # An image's patches and class token are an odd number.
     if extra := -length % shards:
-        padded = (jnp.pad(x, [(0, 0), (0, extra)] + [(0, 0)] * (x.ndim - 2)) for x in (q, k, v, segments))
-        return per_shard(kernel, *padded)[:, :length]
+        q, k, v, segments = (
+            jnp.pad(x, [(0, 0), (0, extra)] + [(0, 0)] * (x.ndim - 2)) for x in (q, k, v, segments)
+        )
+        return per_shard(kernel, q, k, v, segments)[:, :length]
 
     def local(q: Array, k: Array, v: Array, segments: Array) -> Array:
         if shards == 1:

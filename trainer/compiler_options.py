@@ -31,8 +31,12 @@ _FUSED = [
     "xla_tpu_overlap_compute_collective_tc",
 ]
 _PLATFORMS = {"tpu": _TPU, "gpu": ["xla_gpu_enable_latency_hiding_scheduler"]}
-# It fetches a layer's weights during the layer before. Without it, the first gathers of each layer block.
-_NVIDIA = {"optimization_level": "O1"}
+_NVIDIA = {
+    # It gathers a layer's weights during the layer before. Without it, the first gathers of each layer block.
+    "optimization_level": "O1",
+    # Alone, the keys' and values' weights are so small that the scheduler puts no matmul beside their gather.
+    "xla_gpu_all_gather_combine_threshold_bytes": 2**27,
+}
 # 7x uses its SparseCores unasked.
 _CHIPS = {
     "v4": ["xla_enable_async_all_gather"],

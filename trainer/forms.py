@@ -74,7 +74,7 @@ class Forms:
             return x
         result = self._converter(method, place)(_fetched(x))
         if park or in_host_memory(place.live):
-            result = jax.device_put(result, result.sharding.with_memory_kind("pinned_host"))
+            result = _mover(result.sharding.with_memory_kind("pinned_host"))(result)
         result.block_until_ready()  # Or the next array's buffers would be taken before this one's are free.
         if consume:
             x.delete()
@@ -96,10 +96,10 @@ class Forms:
 
 
 def _fetched(array: Array) -> Array:
-    return _fetcher(on_device(array).sharding)(array) if in_host_memory(array) else array
+    return _mover(on_device(array).sharding)(array) if in_host_memory(array) else array
 
 
 @functools.cache
-def _fetcher(sharding: jax.sharding.Sharding) -> Any:
+def _mover(sharding: jax.sharding.Sharding) -> Any:
     """Compiled, because the CPU back end cannot move a step's offloaded results in any other way."""
     return jax.jit(lambda array: jax.device_put(array, sharding), out_shardings=sharding)

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from ..configs import InputError, RunConfig
+from ..configs.model import ModelConfig
 from ..models.context import Compute
 from ..models.kernels.attention import attend
 from ..models.kernels.grouped_matmul import grouped_matmul
@@ -59,7 +60,14 @@ def verified(config: RunConfig, compute: Compute) -> tuple[Compute, list[str]]:
 
 def attention_errors(config: RunConfig, compute: Compute) -> Iterator[float]:
     """With the model's heads and each of its masks, on documents that end within blocks and on whole rows."""
-    model, length = config.model, min(config.data.seq_len, _LONGEST_TRIAL)
+    yield from _attention_errors(config.model, compute, min(config.data.seq_len, _LONGEST_TRIAL))
+    if compute.attention == "splash" and config.data.seq_len > _LONGEST_TRIAL:
+        yield from _attention_errors(
+            config.model, compute, 11 * 128
+        )  # So many blocks take its other backward pass.
+
+
+def _attention_errors(model: ModelConfig, compute: Compute, length: int) -> Iterator[float]:
     group = min(model.heads // model.kv_heads, 2)
     q, k, v = _normal(compute, *((2, length, heads, model.head_dim) for heads in (2 * group, 2, 2)))
     packed = 1 + (np.arange(length) > length * np.array([[0.3], [1]])) + (np.arange(length) > 0.9 * length)
@@ -82,7 +90,7 @@ def grouped_matmul_errors(config: RunConfig, compute: Compute) -> Iterator[float
     """With an empty group, groups that end within tiles, and rows that belong to none."""
     sides = (config.model.d_model, config.model.mlp_dim)
     inputs, outputs = (side if side <= _WIDEST_TRIAL else _WIDEST_TRIAL + side % 256 for side in sides)
-    sizes = np.int32([300, 0, 13, 500])
+    sizes = np.array([300, 0, 13, 500], np.int32)
 
     def kernel(x: Array, weights: Array) -> Array:
         spare = jnp.full((100, inputs), jnp.nan, x.dtype)
@@ -93,7 +101,7 @@ def grouped_matmul_errors(config: RunConfig, compute: Compute) -> Iterator[float
         return jnp.concatenate([rows @ matrix for rows, matrix in zip(groups, weights, strict=True)])
 
     yield worst_error(
-        kernel, one_by_one, *_normal(compute, (sizes.sum(), inputs), (len(sizes), inputs, outputs))
+        kernel, one_by_one, *_normal(compute, (int(sizes.sum()), inputs), (len(sizes), inputs, outputs))
     )
 
 

@@ -18,13 +18,15 @@ type Blocks = Bool[Array, "batch query_blocks key_blocks"]
 class Tokens(NamedTuple):
     """All that the mask depends on, for the queries or the keys of each row."""
 
-    index: Int[Array, "batch tokens"]
+    position: Int[Array, "batch tokens"]
+    """In the row, not in the document."""
     segment: Int[Array, "batch tokens"]
 
     def filled(self, multiple: int, segment: int) -> Self:
-        padding = [(0, 0), (0, -self.index.shape[1] % multiple)]
+        padding = [(0, 0), (0, -self.position.shape[1] % multiple)]
         return type(self)(
-            jnp.pad(self.index, padding, mode="edge"), jnp.pad(self.segment, padding, constant_values=segment)
+            jnp.pad(self.position, padding, mode="edge"),
+            jnp.pad(self.segment, padding, constant_values=segment),
         )
 
 
@@ -41,7 +43,7 @@ def filled(x: Array, multiple: int, axis: int = 1) -> Array:
 
 def classify(queries: Tokens, keys: Tokens, shape: tuple[int, int], rule: Rule) -> tuple[Blocks, Blocks]:
     """The blocks in which a query may see a key, and those in which every query sees every key."""
-    some, every = _in_reach(queries.index, keys.index, shape, rule)
+    some, every = _in_reach(queries.position, keys.position, shape, rule)
     # Padding is segment 0 and comes last. Unsigned, one less is the largest, so a row's segments only rise.
     ids = ((tokens.segment - 1).astype(jnp.uint32) for tokens in (queries, keys))
     (first_query, last_query), (first_key, last_key) = _ends(*ids, shape=shape)

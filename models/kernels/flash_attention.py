@@ -147,7 +147,7 @@ def _visible(
 ) -> Array:
     query = Tokens(*(jnp.expand_dims(ref[at_queries], 0 if keys_down else 1) for ref in queries))
     key = Tokens(*(jnp.expand_dims(ref[at_keys], 1 if keys_down else 0) for ref in keys))
-    return rule.in_reach(query.index, key.index) & (query.segment == key.segment)
+    return rule.in_reach(query.position, key.position) & (query.segment == key.segment)
 
 
 def _routes(some: Blocks, every: Blocks) -> Int[Array, "batch blocks 4"]:
@@ -201,7 +201,7 @@ def _over_queries(
         in_specs=[
             pl.BlockSpec((None, None, 4), lambda n, _, row: (row, last - n, 0)),
             _token_specs(held, lambda n, _, row: (row, last - n)),
-            _token_specs(keys.index.shape[1], lambda _, __, row: (row, 0)),
+            _token_specs(keys.position.shape[1], lambda _, __, row: (row, 0)),
             *(mine[x.ndim] for x in by_query),
             *[all_keys] * len(by_key),
         ],

@@ -91,11 +91,11 @@ _attend.defvjp(_forward, _backward)
 
 
 def _scores(rule: Rule, q: Array, k: Array, queries: Tokens, keys: Tokens, n: Array) -> tuple[Array, Array]:
-    mask = rule.in_reach(queries.index[..., None], keys.index[n][:, None])
+    mask = rule.in_reach(queries.position[..., None], keys.position[n][:, None])
     mask &= queries.segment[..., None] == keys.segment[n][:, None]
     return soft_cap(_einsum("bqhgd,bkhd->bqhgk", q, k), rule.cap), mask[:, :, None, None]
 
 
 def _loop[T](trips: float, span: Any, visit: Callable[[Array, T], T], carry: T) -> T:
     with stating_trips(trips):
-        return jax.lax.fori_loop(*span, visit, carry)
+        return jax.lax.fori_loop(span[0], span[1], visit, carry)

@@ -56,7 +56,8 @@ def splash_attention(
         stating_flops(3 * matmul, "_dq"),
         stating_flops((5 if fused else 4) * matmul, "_dkv"),
     ):
-        return jax.vmap(one_row)(*(x.swapaxes(1, 2) for x in (q, k, v)), queries, keys, needed).swapaxes(1, 2)
+        q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+        return jax.vmap(one_row)(q, k, v, queries, keys, needed).swapaxes(1, 2)
 
 
 def _largest_divisor(length: int, most: int) -> int:
@@ -71,7 +72,7 @@ def _mask_info(
         mask_next=None,
         block_mask=needed[None].astype(jnp.int8),
         partial_mask_blocks=None,
-        q_sequence=queries.index,  # pyright: ignore[reportArgumentType]
+        q_sequence=queries.position,  # pyright: ignore[reportArgumentType]
     )
 
 

@@ -80,14 +80,15 @@ def test_every_gather_in_the_layer_loop_overlaps_a_matmul_and_the_planner_knows_
     assert planned["memory_gib"] == pytest.approx(step.compiled.peak_bytes / 2**30, rel=0.15)
 
 
-@pytest.mark.parametrize("microbatches", [2, 8])
-def test_a_pipelines_weights_and_gradients_travel_once(microbatches):
-    keys = ["mesh={data: 2, stage: 2, fsdp: 2}", "data.batch_size=32", f"step.microbatches={microbatches}"]
-    step = Step("h100:8", *keys)
-    own = device_bytes(step.program.state.params)
-    assert step.sent("all-gather", "fsdp") == pytest.approx(own, rel=0.01)
-    assert step.sent("reduce-scatter", "fsdp") + step.sent("all-reduce", "fsdp") < 1.3 * own
-    assert 0.9 * own < step.sent("all-reduce", "data") < 1.3 * own
+def test_a_pipelines_weights_and_gradients_travel_once():
+    keys = ["mesh={data: 2, stage: 2, fsdp: 2}", "data.batch_size=32"]
+    few, many = (Step("h100:8", *keys, f"step.microbatches={count}") for count in (2, 8))
+    own = device_bytes(many.program.state.params)
+    assert many.sent("all-gather", "fsdp") == pytest.approx(own, rel=0.01)
+    assert 0 < many.sent("reduce-scatter", "fsdp") + many.sent("all-reduce", "fsdp") < 1.3 * own
+    assert 0 < many.sent("all-reduce", "data") <= own
+    for route in ("all-gather", "fsdp"), ("reduce-scatter", "fsdp"), ("all-reduce", "data"):
+        assert many.sent(*route) == pytest.approx(few.sent(*route), rel=0.01)
 
 
 def test_gradients_can_be_summed_in_float32_with_no_float32_matmul():
