@@ -5,7 +5,7 @@ BIN := .venv/bin
 OFFLINE := JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 NO_GCE_CHECK=true AWS_EC2_METADATA_DISABLED=true
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-all test-chips test-cluster test-hub lint docs
+.PHONY: train test test-all test-chips test-cluster test-hub test-integration lint docs
 
 train: .venv/installed
 	$(BIN)/meshrun train quickstart
@@ -13,6 +13,9 @@ train: .venv/installed
 
 test: lint
 	$(OFFLINE) $(BIN)/pytest -q -rfEs -n 2
+
+test-integration: .venv/installed-dev
+	$(OFFLINE) $(BIN)/pytest -q -rfEs -n 2 -m "integration and not slow and not cluster"
 
 test-all: lint
 	$(OFFLINE) $(BIN)/pytest -q -n 2 -m "not cluster and not hub and not chips"

@@ -107,7 +107,7 @@ def main() -> None:
         }
         config, rate = load_config("quickstart", SHAPES[shape]), statistics.median(rates)
         ideal = flops_per_token(config.model, config.data.seq_len) * config.data.tokens_per_step / rate
-        print(f"| {shape} | products at {rate / 1e9:.0f} GFLOP/s | {ideal:.3f} |{' |' * 6}")
+        print(f"| {shape} | matmuls at {rate / 1e9:.0f} GFLOP/s | {ideal:.3f} |{' |' * 6}")
         mine, warm = medians["meshrun"], medians["meshrun, warm"]
         for name, (step, first, peak) in medians.items():
             ratios = (

@@ -21,6 +21,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from unittest.mock import patch
 
+from meshrun.checkpointing.arrays import read_checked
+from meshrun.checkpointing.checksums import Checksummer
+from meshrun.models.sharded import ShardedModel
+from meshrun.sharding.placement import stored_shapes
+from meshrun.trainer.step import TrainStep
+from meshrun.trainer.trainer import Trainer
+
 os.environ["JAX_PLATFORMS"] = "cpu"
 
 import jax
@@ -29,17 +36,14 @@ import orbax.checkpoint as ocp
 import psutil
 from against_peers import SHAPES
 
+from meshrun.checkpointing.info import find_info, load_info
+from meshrun.checkpointing.tiers import to_host
 from meshrun.configs import load_config
 from meshrun.journal import Damaged, RunFolder
-from meshrun.journal.claim import Claim
-from meshrun.journal.ledger import read_ledger
+from meshrun.journal.goodput import read_goodput
 from meshrun.journal.lines import last_rows
-from meshrun.sharding.layout import Layout
+from meshrun.journal.lock import RunLock
 from meshrun.trainer import train
-from meshrun.trainer.checkpoint.record import find_saved, load_saved
-from meshrun.trainer.checkpoint.shards import to_host
-from meshrun.trainer.loop import Loop
-from meshrun.trainer.program import Program
 from meshrun.trainer.recovery.watchdog import Watchdog
 
 SMALL = [
@@ -135,14 +139,16 @@ def faults(scratch: Path, rng: random.Random, count: int = 50) -> Iterator[tuple
 
 def flips(scratch: Path, rng: random.Random, count: int = 200) -> Iterator[tuple[str, bool]]:
     train(load_config("quickstart", [*SMALL, "run.steps=3", f"run.dir={scratch}/run"]))
-    saved, outcomes = find_saved(f"{scratch}/run"), Counter()
-    program = Program(saved.config, Layout.of(saved.config.mesh_on(1), jax.devices()))
+    saved, outcomes = find_info(f"{scratch}/run"), Counter()
+    step = TrainStep(ShardedModel.on(saved.config, jax.devices()))
+    like, checksummer = stored_shapes(step.placements), Checksummer(step.model.layout)
     shutil.copytree(saved.path, scratch / "sound")
 
     def load() -> object:
-        found = load_saved(saved.folder, saved.step)
+        found = load_info(saved.folder, saved.step)
         return found.config, [
-            np.asarray(array).tobytes() for array in jax.tree.leaves(program.restore(found))
+            np.asarray(array).tobytes()
+            for array in jax.tree.leaves(read_checked(found.path, found.checksums, like, checksummer))
         ]
 
     expected = load()
@@ -174,22 +180,25 @@ def kills(scratch: Path, rng: random.Random, count: int = 4) -> Iterator[tuple[s
     share = (job.step() - first) / (60 * count) / calm
     job.launcher.terminate()
     job.launcher.wait()
-    print(read_ledger(job.folder))
+    print(read_goodput(job.folder))
     yield f"killed every 60 s, it keeps {share:.1%} of its {calm:.2f} steps a second", share >= 0.8
     yield f"seconds from each kill to the end of the next step: {pauses}", max(pauses) <= 10
 
 
 def guards(scratch: Path, _: random.Random, steps: int = 100) -> Iterator[tuple[str, bool]]:
     """Two runs on a shared machine differ by far more than 2%, so one run is timed part by part."""
-    in_steps, in_threads, run_loop = [], [], Loop.run
+    in_steps, in_threads, run_loop = [], [], Trainer.train
 
-    def timed_loop(loop: Loop, train_step: Callable, *rest: object) -> object:
+    def timed_loop(trainer: Trainer) -> object:
+        train_step = trainer.compiled
+
         def step(*arguments: object) -> object:
             began, result = time.monotonic(), jax.block_until_ready(train_step(*arguments))
             in_steps.append((began, time.monotonic()))
             return result
 
-        return run_loop(loop, step, *rest)
+        trainer.compiled = step
+        return run_loop(trainer)
 
     def timed_thread(owner: type, name: str) -> contextlib.AbstractContextManager:
         body = getattr(owner, name)
@@ -197,10 +206,10 @@ def guards(scratch: Path, _: random.Random, steps: int = 100) -> Iterator[tuple[
 
     keys = [*SHAPE_S, f"run.steps={steps}", f"recovery.check_every={steps}", f"run.dir={scratch}/run"]
     with (
-        patch.object(Loop, "run", timed_loop),
+        patch.object(Trainer, "train", timed_loop),
         timed_thread(Watchdog, "_watch"),
         timed_thread(Watchdog, "_report"),
-        timed_thread(Claim, "_renew"),
+        timed_thread(RunLock, "_renew"),
     ):
         train(load_config("quickstart", keys))
     folder, plain = RunFolder(scratch / "run"), np.array(in_steps[: steps - 1])
@@ -208,7 +217,7 @@ def guards(scratch: Path, _: random.Random, steps: int = 100) -> Iterator[tuple[
     costs = {
         "between steps": np.ptp(plain) / useful - 1,
         "processor time of the guards' threads": sum(in_threads) / useful,
-        f"a check every {interval} steps": read_ledger(folder)["seconds"]["checks"]
+        f"a check every {interval} steps": read_goodput(folder)["seconds"]["checks"]
         / useful
         * steps
         / interval,

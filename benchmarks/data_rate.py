@@ -18,10 +18,10 @@ import numpy as np
 from corpus_scaling import write_corpus
 
 from meshrun.configs import load_config
-from meshrun.trainer.data.batches import TrainBatches
-from meshrun.trainer.data.feed import feed
-from meshrun.trainer.program import Program
-from meshrun.trainer.start import plan_start
+from meshrun.models.sharded import ShardedModel
+from meshrun.trainer.data.loader import TrainBatches, prefetch
+from meshrun.trainer.objective import Objective
+from meshrun.trainer.plan import plan_run
 
 SHAPES = (8, 256), (4, 512), (8, 1024), (32, 2048), (32, 8192)
 TOKENS = 30_000_000
@@ -35,11 +35,10 @@ def rate(batches: Iterable[object]) -> float:
 
 
 def ours(keys: list[str], count: int) -> float:
-    start = plan_start(load_config("quickstart", keys))
-    program = Program.on(start.config, jax.devices()[:1])
-    read = TrainBatches(program.step.task, start.corpus).read
-    with feed(read, range(count), program.batch, start.config.data) as batches:
-        return rate(batches)
+    plan = plan_run(load_config("quickstart", keys))
+    objective = Objective(ShardedModel.on(plan.config, jax.devices()[:1]))
+    read = TrainBatches(objective.task, plan.corpus).read
+    return rate(prefetch(read, range(count), objective.batch_shapes, plan.config.data))
 
 
 def bare(file: Path, rows: int, length: int, count: int) -> float:

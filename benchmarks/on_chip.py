@@ -18,17 +18,18 @@ import optax
 from meshrun.configs import RunConfig, load_config
 from meshrun.journal import RunFolder
 from meshrun.journal.lines import Row
+from meshrun.models.compute import choose_compute
+from meshrun.models.kernel_choice import TRIALS, tolerance, worst_error
 from meshrun.models.kernels.cross_entropy import cross_entropy_sum, token_losses
+from meshrun.models.sharded import ShardedModel
 from meshrun.planner.chips import peak_flops
 from meshrun.planner.counts import flops_per_token
+from meshrun.runtime.environment import configure_jax
 from meshrun.sharding.layout import Layout
 from meshrun.trainer import train
-from meshrun.trainer.compute import choose_compute
-from meshrun.trainer.data.packing import pack
-from meshrun.trainer.environment import configure_jax
-from meshrun.trainer.kernels import TRIALS, tolerance, worst_error
 from meshrun.trainer.memory import is_out_of_memory
-from meshrun.trainer.program import Program
+from meshrun.trainer.step import TrainStep
+from meshrun.trainer.tasks.language_modelling import pack
 
 TINY = "--tiny" in sys.argv
 # Llama 3.2 1B's shape; a sixth of the layers and half of the experts of Qwen3 30B-A3B; and one that saves quickly.
@@ -181,26 +182,29 @@ def speeds(shape: list[str], *settings: list[str]) -> None:
     for keys in settings:
         with trying(" ".join(keys)) as report:
             config = config_of(shape, *keys)
-            program, data = Program(config, one_device(config)), config.data
+            train_step, data = TrainStep(ShardedModel(config, one_device(config))), config.data
             tokens = np.random.default_rng(0).integers(
                 1, config.model.vocab, (data.batch_size, data.seq_len + 1)
             )
-            seconds = _step_seconds(program, jax.device_put(pack(list(tokens), data.seq_len, eos_id=0)))
-            speed, peak = data.tokens_per_step / seconds, peak_flops(program.layout.device.device_kind)
+            seconds = _step_seconds(train_step, jax.device_put(pack(list(tokens), data.seq_len, eos_id=0)))
+            speed, peak = (
+                data.tokens_per_step / seconds,
+                peak_flops(train_step.model.layout.device.device_kind),
+            )
             mfu = peak and round(speed * flops_per_token(config.model, data.seq_len) / peak, 4)
-            used = dataclasses.asdict(program.compute)
+            used = dataclasses.asdict(train_step.model.compute)
             report(
                 precision=used["quantise"] or "bf16",
                 kernels=[used["attention"], used["grouped_matmul"]],
                 tokens_per_s=round(speed),
                 mfu=mfu,
-                notes=program.notes,
+                notes=train_step.model.notes,
             )
 
 
-def _step_seconds(program: Program, batch: Any) -> float:
-    step = program.compile()
-    state, _ = jax.block_until_ready(step(program.initialise(), batch, {}))
+def _step_seconds(train_step: TrainStep, batch: Any) -> float:
+    step = train_step.compile()
+    state, _ = jax.block_until_ready(step(train_step.initialise(), batch, {}))
     began = time.perf_counter()
     for _ in range(TIMED_STEPS):
         state, metrics = step(state, batch, {})

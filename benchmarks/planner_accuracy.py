@@ -121,8 +121,8 @@ def read_run(row: dict[str, str]) -> Run:
     roomy = pipeline or mesh.data > 1 or memory_of(work, lean).fits(chip)
     words = row.get("remat", "").lower() or ("none" if roomy else "full")
     again = recomputation(work, words, row.get("system", "").lower())
-    islands = -(-chips // (chip.pod or chip.node or 8))
-    cluster = Cluster(chip, chips, max(islands, mesh.data if chip.torus else 1))
+    domains = -(-chips // (chip.pod or chip.node or 8))
+    cluster = Cluster(chip, chips, max(domains, mesh.data if chip.torus else 1))
     # A repository or a paper, whichever of its files the figure is from.
     source = re.search(r"[\w-]+/[\w.-]+|arXiv:[\d.]+|$", row.get("source", ""))
     return Run(
@@ -167,7 +167,7 @@ def measured_speed(row: dict[str, str], work: Work, chip: Chip) -> float | None:
     tflops = float(row.get("tflops_per_chip") or 0) or float(row.get("mfu") or 0) * chip.peak_tflops
     convention = row.get("flops_convention", "")
     halves = 0 if convention.startswith("6N") else 1 if convention.startswith("causal") else 2
-    return 1e12 * tflops / (work.flops / work.tokens + (halves - 1) * 6 * work.attention_products) or None
+    return 1e12 * tflops / (work.flops / work.tokens + (halves - 1) * 6 * work.attention_matmuls) or None
 
 
 def fit(runs: list[Run]) -> Efficiency:

@@ -43,8 +43,8 @@ def in_torch(folder: Path) -> None:
 def in_meshrun(folder: Path, overrides: list[str]) -> list[dict]:
     from meshrun.configs import load_config
     from meshrun.journal import RunFolder
-    from meshrun.trainer.data.batches import TrainBatches
-    from meshrun.trainer.start import data_of
+    from meshrun.trainer.data.loader import TrainBatches
+    from meshrun.trainer.plan import data_of
     from meshrun.trainer.tasks import make_task
 
     rng = random.Random(0)

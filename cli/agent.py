@@ -8,9 +8,9 @@ import socket
 import sys
 from pathlib import Path
 
-from ..launch.agent import Agent
-from ..launch.agent_board import Board
-from ..launch.agent_lead import Plan
+from ..launch.agent.agent import Agent
+from ..launch.agent.board import Board
+from ..launch.agent.lead import Assignment
 from ..launch.restarts import RestartPolicy
 from .arguments import Commands
 
@@ -33,7 +33,7 @@ def add_to(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> int:
     """Run this host's worker, in step with the other hosts. Needs MESHRUN_LAUNCH and MESHRUN_PROCESS."""
-    plan = Plan(
+    plan = Assignment(
         command=[sys.executable, "-P", "-m", "meshrun.cli", *args.arguments],
         processes=args.processes,
         restart=RestartPolicy(**args.restart),

@@ -5,7 +5,8 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
-from ..configs import InputError, RunConfig, load_config
+from ..common.errors import InputError
+from ..configs import RunConfig, load_config
 from ..launch.snapshot import SNAPSHOT_CONFIG
 
 type Commands = argparse._SubParsersAction

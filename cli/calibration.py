@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from ..configs import InputError
-from ..configs.hub import read_json
-from ..configs.paths import as_path
+from ..common.errors import InputError
+from ..common.paths import as_path
+from ..configs.hub.files import read_json
 from ..journal import RunFolder
 from ..planner.calibrate import after_doctor, after_pilot, is_of_kind
 from ..planner.chips import Chip

@@ -26,7 +26,7 @@ def run(args: argparse.Namespace) -> None:
     config, cluster = config_of(args).sized(), compilable(args.on, args.slices)
     config.mesh_on(cluster.chips * cluster.chip.devices)
     os.environ["JAX_PLATFORMS"] = "cpu"  # Whatever accelerator is here may be busy training.
-    from ..trainer.ahead import compile_report
+    from ..diagnostics.aot import compile_report
 
     report = compile_report(config, cluster)
     if args.json:

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..corpus import Tokenizer, prepare
-from ..trainer.environment import configure_jax
-from ..trainer.start import data_of
+from ..runtime.environment import configure_jax
+from ..trainer.plan import data_of
 from .arguments import Commands, add_command, add_config, at_least, config_of
 
 
@@ -34,7 +34,7 @@ def run_show(args: argparse.Namespace) -> None:
     """Print exactly what a step trains on."""
     config, corpus = data_of(config_of(args))
     configure_jax()
-    from ..trainer.data.batches import TrainBatches
+    from ..trainer.data.loader import TrainBatches
     from ..trainer.tasks import make_task
 
     batches, rows = TrainBatches(make_task(config), corpus), range(config.data.batch_size)
@@ -71,7 +71,7 @@ def _documents(row: dict[str, np.ndarray], tokenizer: Tokenizer, task: str) -> I
             here = segments == segment
             if task == "pretrain":
                 ended = bool(ids[here][-1] == tokenizer.eos_id)
-                yield repr(tokenizer.decode(ids[here][: here.sum() - ended])) + " <end>" * ended
+                yield repr(tokenizer.decode(ids[here][: here.sum() - ended])) + (" <end>" if ended else "")
                 continue
             runs = itertools.groupby(zip(marks[here], ids[here], strict=True), key=lambda pair: pair[0])
             texts = ((mark, tokenizer.decode(token for _, token in run)) for mark, run in runs)

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from ..configs.errors import Exit
-from ..trainer import hosts, joining
-from ..trainer.environment import simulate_cpu_devices
+from ..common.errors import Exit
+from ..runtime import distributed, hosts
+from ..runtime.environment import simulate_cpu_devices
 from .arguments import Commands, add_command, add_config, add_cpu_devices, config_of
 
 
@@ -24,14 +24,14 @@ def run(args: argparse.Namespace) -> Exit:
     config = config_of(args)
     simulate_cpu_devices(args.cpu_devices)
     with _stdout_to_stderr():
-        joining.join()
-        from ..trainer.doctor.report import examine
+        distributed.join()
+        from ..diagnostics.doctor.report import examine
 
         report = examine(config)
     if hosts.is_leader():
         figures = {"healthy": not report.problems, **dataclasses.asdict(report)}
         print(json.dumps(figures) if args.json else report, flush=True)
-    joining.leave()  # A launcher ends the job at the first failure, so nobody exits until the report is out.
+    distributed.leave()  # A launcher ends the job at the first failure, so nobody exits until the report is out.
     return Exit.FAILED if report.problems else Exit.FINISHED
 
 

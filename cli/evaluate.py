@@ -1,12 +1,12 @@
 import argparse
 import json
 
-from ..configs import InputError
+from ..common.errors import InputError
 from ..corpus import open_eval
-from ..trainer import hosts, joining
-from ..trainer.environment import simulate_cpu_devices
-from ..trainer.progress import say
-from ..trainer.saved_model import open_model
+from ..inference.source import open_model
+from ..runtime import distributed, hosts
+from ..runtime.console import say
+from ..runtime.environment import simulate_cpu_devices
 from .arguments import Commands, add_command, add_model
 
 
@@ -19,23 +19,25 @@ def add_to(commands: Commands) -> None:
 def run(args: argparse.Namespace) -> None:
     """Measure a model's loss over all of data.eval."""
     simulate_cpu_devices(args.cpu_devices)
-    saved, config, tokenizer = open_model(args.model, args.words)
+    info, config, tokenizer = open_model(args.model, args.words)
     if config.data.eval is None:
         raise InputError(f"{args.model} has no evaluation data. Add data.eval=PATH to the command.")
-    joining.join()
+    distributed.join()
     with hosts.leader_first("data"):
         corpus = open_eval(config, tokenizer)
 
+    from ..inference.load import load_weights, model_here
     from ..trainer.evaluate import evaluate
-    from ..trainer.trained import load_trained
+    from ..trainer.objective import Objective
 
     for note in corpus.notes:
         say(note)
-    result = evaluate(*load_trained(saved, config), corpus)
+    objective = Objective(model_here(config))
+    result = evaluate(objective, *load_weights(info, objective.model, objective.task.needs_reference), corpus)
     if not hosts.is_leader():
         return
     if args.json:
-        print(json.dumps(result | {"step": saved and saved.step}))
+        print(json.dumps(result | {"step": info and info.step}))
         return
     for name, one in (result["sets"] | ({"all": result} if len(corpus.eval) > 1 else {})).items():
         accuracy = f", accuracy {one['accuracy']:.2%}" if "accuracy" in one else ""

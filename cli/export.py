@@ -2,14 +2,14 @@ import argparse
 import os
 import sys
 
-from ..configs import InputError
-from ..configs.families import OwnConfig
-from ..configs.hub_config import config_for_hub
-from ..configs.init_from import describe
-from ..configs.paths import as_path
-from ..configs.storage import children
-from ..trainer.environment import configure_jax
-from ..trainer.saved_model import open_model
+from ..common.errors import InputError
+from ..common.paths import as_path
+from ..common.storage import children
+from ..configs.families import CustomConfig
+from ..configs.hub.config_json import config_for_hub
+from ..configs.hub.init_from import describe
+from ..inference.source import open_model
+from ..runtime.environment import configure_jax
 from .arguments import MODEL_HELP, Commands, add_command
 
 
@@ -28,8 +28,8 @@ def add_to(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Write a model as a Hugging Face folder."""
-    (saved, config, tokenizer), folder = open_model(args.model), as_path(args.folder)
-    if isinstance(config.model, OwnConfig):
+    (info, config, tokenizer), folder = open_model(args.model), as_path(args.folder)
+    if isinstance(config.model, CustomConfig):
         raise InputError(f"Transformers does not know {config.model.family}. Open the checkpoint with Orbax.")
     if args.adapter and not (config.model.lora and config.model.init_from):
         raise InputError("--adapter needs a run with model.lora and model.init_from. Leave the flag out.")
@@ -37,17 +37,17 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(
             f"{folder} is not empty, and old files could pass for new. Delete it, or name another."
         )
-    theirs = config_for_hub(config.model, config.data.seq_len)
+    hf_config = config_for_hub(config.model.as_family(), config.data.seq_len)
     os.environ["JAX_PLATFORMS"] = "cpu"  # Whatever accelerator is here may be busy training.
     configure_jax()
-    from ..trainer.export import export_adapter, export_model
+    from ..inference.export import export_adapter, export_model
 
     try:
-        if saved and args.adapter:
-            export_adapter(saved, config, tokenizer, folder, args.dtype)
+        if info and args.adapter:
+            export_adapter(info, config, tokenizer, folder, args.dtype)
         else:
-            has_tokenizer = saved or describe(args.model)[1]
-            export_model(saved, config, theirs, tokenizer if has_tokenizer else None, folder, args.dtype)
+            has_tokenizer = info or describe(args.model)[1]
+            export_model(info, config, hf_config, tokenizer if has_tokenizer else None, folder, args.dtype)
     except OSError as error:
         raise InputError(
             f"Cannot write to {folder} ({error.strerror}). Name a writable folder with room."

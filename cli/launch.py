@@ -4,11 +4,11 @@ import sys
 import time
 from typing import Any, get_args, get_origin
 
-from ..configs import InputError, RunConfig
-from ..configs.errors import Exit
+from ..common.errors import Exit, InputError
+from ..configs import RunConfig
 from ..journal import RunFolder
-from ..journal.claim import wait_until_free
 from ..journal.faults import first_fault
+from ..journal.lock import wait_until_free
 from ..launch import LAUNCHERS, launcher_class
 from ..launch.launcher import Launcher
 from ..launch.local import Local
@@ -16,7 +16,7 @@ from ..launch.prepare import make_job, smaller_sizes
 from ..launch.record import Launch, load_launch, place_for_record
 from ..launch.restarts import RestartPolicy
 from ..launch.site import DEFAULT_SITE, load_site, validated
-from ..trainer.start import plan_start
+from ..trainer.plan import plan_run
 from .arguments import Commands, Parser, add_config, add_cpu_devices, at_least, config_of, split_words
 from .watch import follow
 
@@ -69,7 +69,7 @@ def run(kind: str, args: argparse.Namespace) -> int:
     folder = RunFolder(job.run_dir)
     _check_free(folder)
     if launcher.sees_local_files and not args.doctor:
-        plan_start(config)  # Tokenises here, before anything is paid for.
+        plan_run(config)  # Tokenises here, before anything is paid for.
     record, began = place_for_record(folder, launcher), time.time()
     launch = Launch(kind, launcher, launcher.submit(job), began)
     launch.save(record)

@@ -8,9 +8,10 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-from ..configs.errors import Exit, InputError, RunError
+from ..common.errors import Exit, InputError, RunError
 from ..journal.faults import without_secrets
-from ..trainer import Stopped, hosts
+from ..runtime import hosts
+from ..trainer import Stopped
 from .arguments import Parser, parse
 
 # Each command's module, in the order of the help.

@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 
-from ..configs import InputError
+from ..common.errors import InputError
 from ..planner.chips import Chip, catalogue, catalogue_with, chip_named, parse_on
 from ..planner.cluster import Cluster
 from ..planner.question import Plan, Question

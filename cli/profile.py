@@ -3,11 +3,11 @@ import json
 import sys
 import time
 
-from ..configs import InputError, RunError
+from ..common.errors import InputError, RunError
 from ..configs.run import MOST_PROFILED_STEPS
 from ..journal import RunFolder
-from ..journal.claim import is_held
 from ..journal.lines import Row
+from ..journal.lock import is_held
 from ..journal.profiles import describe, leave_request, take_request
 from .arguments import Commands, add_command, at_least
 

@@ -15,6 +15,6 @@ def add_to(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Write one HTML page, which opens offline, about one run or several."""
-    from ..journal.report import write_report  # Plotly and Arrow would slow every other command's start.
+    from ..journal.report import write_report
 
     print(f"Wrote {write_report(args.folders, args.out, args.loss)}.", file=sys.stderr)

@@ -1,7 +1,8 @@
 import argparse
 
-from ..trainer import hosts, sample
-from ..trainer.environment import simulate_cpu_devices
+from ..runtime import hosts
+from ..runtime.environment import simulate_cpu_devices
+from ..trainer import sample
 from .arguments import Commands, add_command, add_model, at_least
 
 _OPTIONS = ("chat", "max_tokens", "temperature", "top_k", "top_p", "seed")

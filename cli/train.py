@@ -5,11 +5,12 @@ import traceback
 
 import psutil
 
-from ..configs import InputError, RunError
+from ..common.errors import InputError, RunError
 from ..journal import RunFolder
 from ..journal.faults import record_fault
-from ..trainer import Stopped, hosts, joining
-from ..trainer.environment import simulate_cpu_devices
+from ..runtime import distributed, hosts
+from ..runtime.environment import simulate_cpu_devices
+from ..trainer import Stopped
 from ..trainer.run import train_since
 from .arguments import Commands, add_command, add_config, add_cpu_devices, config_of
 
@@ -29,7 +30,7 @@ def run(args: argparse.Namespace) -> None:
     config = config_of(args)
     if args.cpu_devices:
         simulate_cpu_devices(args.cpu_devices)
-        config.mesh_on(args.cpu_devices * joining.expected_processes())
+        config.mesh_on(args.cpu_devices * distributed.expected_processes())
     try:
         train_since(config, psutil.Process().create_time())
     except Exception as error:

@@ -7,7 +7,7 @@ import sys
 import time
 from typing import TextIO
 
-from ..configs import InputError, RunError
+from ..common.errors import InputError, RunError
 from ..journal import RunFolder
 from ..launch.launcher import Progress
 from ..launch.record import Launch, load_launch
@@ -45,7 +45,7 @@ def status(args: argparse.Namespace) -> None:
     if report["goodput"] is not None:
         parts.append(f"goodput {report['goodput']:.0%}")
     if report["restarts"]:
-        parts.append(f"{report['restarts']} restart" + "s" * (report["restarts"] > 1))
+        parts.append(f"{report['restarts']} restart" + ("s" if report["restarts"] > 1 else ""))
     print("  ".join(parts))
     if report["slow_hosts"]:
         print(f"Slow: {', '.join(report['slow_hosts'])}")

@@ -1,6 +1,6 @@
 """The typed description of a run. Nothing here imports JAX."""
 
-from .errors import InputError, RunError
+from ..common.errors import InputError, RunError
 from .loading import load_config
 from .schema import RunConfig
 

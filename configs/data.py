@@ -6,8 +6,8 @@ from typing import Any, Self
 
 from pydantic import field_validator, model_validator
 
-from .errors import InputError
-from .paths import as_path
+from ..common.errors import InputError
+from ..common.paths import as_path
 from .section import Count, NonNegative, Section, Size, Text
 
 SYNTHETIC = "synthetic"
@@ -147,7 +147,8 @@ class DataConfig(Section):
     def batch_at(self, step: int) -> int:
         """The batch that a step trains on, both counted from 1."""
         for first, last in self.skip_batches:
-            step += (last - first + 1) * (first <= step)
+            if first <= step:
+                step += last - first + 1
         return step
 
     def skipped_until(self, step: int) -> Ranges:

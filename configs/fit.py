@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from ..common.errors import InputError
 from .data import DataConfig
-from .errors import InputError
 from .mesh import REST, MeshConfig
 from .model import ModelConfig
 from .pipeline import plan_pipeline

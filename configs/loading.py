@@ -7,12 +7,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from .errors import InputError
-from .init_from import forget_shape, with_source
+from ..common.errors import InputError
+from ..common.paths import Path, as_path
+from ..common.yaml_text import parse_yaml, read_yaml
+from .families.subclasses import is_stored, with_base
+from .hub.init_from import forget_shape, with_source
 from .messages import explain, suggest
-from .paths import Path, as_path
 from .schema import RunConfig
-from .yaml_text import parse_yaml, read_yaml
 
 type Overrides = Iterable[str] | Mapping[str, Any]
 
@@ -42,7 +43,11 @@ def config_from(values: Mapping[str, Any], overrides: Overrides = ()) -> RunConf
     if any(value if key == "model.init_from" else _has_source({key: value}) for key, value in changes):
         forget_shape(tree)
     for key, value in changes:
+        if key == "model.family" and isinstance(tree.get("model"), dict) and not is_stored(tree["model"]):
+            tree["model"].pop("base", None)
         _assign(tree, key, os.fspath(value) if isinstance(value, os.PathLike) else copy.deepcopy(value))
+    if isinstance(model := tree.get("model"), dict):
+        tree["model"] = with_base(model)
     tree = with_source(tree)
     try:
         return RunConfig.model_validate(tree)

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from pydantic import field_validator, model_serializer, model_validator
 
-from .errors import InputError
+from ..common.errors import InputError
 from .section import Section
 
 REST = -1
@@ -19,17 +19,18 @@ class MeshConfig(Section):
     [planner](planning.md#mesh-auto)."""
 
     data: int = 1
-    """Copies of the model, each with its share of the batch."""
+    """Data parallelism: copies of the model, each with its share of the batch."""
     stage: int = 1
-    """Splits the layers into a pipeline."""
+    """Pipeline parallelism: splits the layers."""
     fsdp: int = REST
-    """Splits the batch, and also weights, gradients and optimiser state. 1 if another axis is -1."""
+    """Fully sharded data parallelism: splits the batch, and also weights, gradients and optimiser state.
+    1 if another axis is -1."""
     expert: int = 1
-    """Splits the experts. To all other weights, and to the batch, it is more `fsdp`."""
+    """Expert parallelism: splits the experts. To all other weights, and to the batch, it is more `fsdp`."""
     context: int = 1
-    """Splits each row's length, and weights as `fsdp` does."""
+    """Context parallelism: splits each row's length, and weights as `fsdp` does."""
     tensor: int = 1
-    """Splits heads, the MLP's width and the vocabulary."""
+    """Tensor parallelism: splits heads, the MLP's width and the vocabulary."""
 
     @model_validator(mode="before")
     @classmethod
@@ -89,10 +90,13 @@ class AutoMesh(MeshConfig):
         return "auto"
 
 
-def across_islands(shape: Sequence[int], islands: int) -> list[int]:
-    """How much of each axis lies between islands. The first axes talk least, so they take all that they can."""
+def across_domains(shape: Sequence[int], domains: int) -> list[int]:
+    """How much of each axis lies between interconnect domains: TPU slices, or NVLink nodes.
+
+    The first axes talk least, so they take all that they can.
+    """
     between = []
     for size in shape:
-        between.append(math.gcd(size, islands))
-        islands //= between[-1]
+        between.append(math.gcd(size, domains))
+        domains //= between[-1]
     return between

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from .data import Source
-from .families import FAMILIES, OwnConfig
+from .families import FAMILIES, CustomConfig
 from .families.llama import RopeScaling
 from .model import LoraConfig
 from .schema import RunConfig
@@ -53,9 +53,8 @@ def _unknown_key(parts: list[str], tree: dict[str, Any]) -> str:
         section: field.annotation for section, field in RunConfig.model_fields.items()
     }
     model = tree.get("model")
-    sections["model"] = FAMILIES.get(
-        str(model.get("family", "llama")) if isinstance(model, dict) else "llama", OwnConfig
-    )
+    model = model if isinstance(model, dict) else {}
+    sections["model"] = FAMILIES.get(str(model.get("base") or model.get("family", "llama")), CustomConfig)
     inner = {"lora": LoraConfig, "rope_scaling": RopeScaling}.get(where[-1], Source) if where[1:] else None
     neighbours = (inner or sections[where[0]]).model_fields if where else sections
     everywhere = {f"{section}.{k}": k for section, schema in sections.items() for k in schema.model_fields}

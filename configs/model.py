@@ -4,9 +4,10 @@ import math
 from abc import abstractmethod
 from typing import Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
-from .section import DERIVED, Fraction, Positive, Section, Size, Text
+from ..common.plugins import is_plugin_name
+from .section import DERIVED, Fraction, Options, Positive, Section, Size, Text
 
 # Matrix units like multiples of 128, and so does every usual `tensor` size.
 VOCAB_MULTIPLE = 128
@@ -27,7 +28,7 @@ class Hub(NamedTuple):
     architectures: tuple[str, ...]
     """An export has the first."""
     keys: dict[str, str]
-    """Ours to theirs."""
+    """From our keys to those of Transformers."""
     defaults: dict[str, Any]
     """What Transformers assumes for a key that the file lacks, where we would assume otherwise."""
     fixed: dict[str, tuple[Any, ...]]
@@ -59,8 +60,12 @@ class ModelConfig(Section):
     causal: ClassVar[bool] = True
 
     family: str
-    """Which architecture, or `module:Class` for [your own](adding-a-model.md). It decides which of the keys
+    """Which architecture, or `module:Class` for [your own](extending.md). It decides which of the keys
     below exist. Defaults to `llama`."""
+    base: Text | None = Field(default=None, exclude_if=lambda base: base is None)
+    """The family that your own class subclasses. meshrun fills it in, so that a stored run opens without the class."""
+    options: Options = Field(default={}, exclude_if=lambda options: not options)
+    """For your own class to read."""
     init_from: Text | None = None
     """Weights to [start from](fine-tuning.md): a Hugging Face name or folder, a run, or `RUN/checkpoints/STEP`.
     Their shape and tokenizer replace those that the config extends."""
@@ -94,6 +99,10 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _derive(self) -> Self:
+        if self.options and not is_plugin_name(self.family):
+            raise ValueError(
+                f"model.options is for your own class, and {self.family} reads none. Leave it out"
+            )
         if self.head_dim is None and self.d_model % self.heads:
             raise ValueError(
                 f"model.heads={self.heads} does not divide model.d_model={self.d_model}. "
@@ -116,19 +125,25 @@ class ModelConfig(Section):
     @property
     @abstractmethod
     def vector_weights(self) -> int:
-        """Parameters that no matrix product uses: norms, biases, learned positions."""
+        """Parameters that no matmul uses: norms, biases, learned positions."""
 
     @classmethod
-    def from_hub(cls, theirs: dict[str, Any]) -> dict[str, Any]:
-        """Takes what it reads out of `theirs`. A ValueError names a setting that is not implemented."""
-        ours = {key: theirs.pop(name) for key, name in cls.hub.keys.items() if name in theirs}
-        return ours | {"family": cls.model_fields["family"].default}
+    def from_hub(cls, hf_config: dict[str, Any]) -> dict[str, Any]:
+        """Takes what it reads out of `hf_config`. A ValueError names a setting that is not implemented."""
+        keys = {key: hf_config.pop(name) for key, name in cls.hub.keys.items() if name in hf_config}
+        return keys | {"family": cls.model_fields["family"].default}
 
     def to_hub(self) -> dict[str, Any]:
         hub = self.hub
-        theirs = {"model_type": hub.model_type, "architectures": [hub.architectures[0]]}
-        theirs |= {name: values[0] for name, values in hub.fixed.items()}
-        return theirs | {name: getattr(self, key) for key, name in hub.keys.items()}
+        hf_config = {"model_type": hub.model_type, "architectures": [hub.architectures[0]]}
+        hf_config |= {name: values[0] for name, values in hub.fixed.items()}
+        return hf_config | {name: getattr(self, key) for key, name in hub.keys.items()}
+
+    def as_family(self) -> Self:
+        """For a subclass of a family, the same keys of the family itself."""
+        return (
+            self.model_copy(update={"family": self.base, "base": None, "options": {}}) if self.base else self
+        )
 
     def for_export(self, seq_len: int) -> "ModelConfig":
         return self

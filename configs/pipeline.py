@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from .mesh import MeshConfig
 from .step import StepConfig
 
-_MOST_ROUNDS = 4
+_MOST_VIRTUAL_STAGES = 4
 _MICROBATCHES_PER_STAGE = 4
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    """The stack is cut into `stages x rounds` chunks, dealt to the stages in turn.
+    """The stack is cut into `stages x virtual_stages` chunks, dealt to the stages in turn.
 
     At each tick every stage runs one chunk on one microbatch, and passes the result on.
     """
@@ -20,22 +20,22 @@ class Pipeline:
     layers: int
     stages: int
     microbatches: int
-    rounds: int
+    virtual_stages: int
     gather_once: bool = False
     """Whether a device holds its stage's weights, and their gradients, whole along `fsdp` for all of the step."""
 
     @property
     def depth(self) -> int:
         """Layers in a chunk. The last chunks are filled up with layers that change nothing."""
-        return math.ceil(self.layers / (self.stages * self.rounds))
+        return math.ceil(self.layers / (self.stages * self.virtual_stages))
 
     @property
     def slots(self) -> int:
-        return self.stages * self.rounds * self.depth
+        return self.stages * self.virtual_stages * self.depth
 
     @property
     def ticks(self) -> int:
-        return self.microbatches * self.rounds + self.stages - 1
+        return self.microbatches * self.virtual_stages + self.stages - 1
 
     @property
     def idle(self) -> float:
@@ -51,10 +51,10 @@ def plan_pipeline(mesh: MeshConfig, layers: int, batch_size: int, step: StepConf
     if step.microbatches == 1:
         counts = [count for count in range(1, _MICROBATCHES_PER_STAGE * stages + 1) if rows % count == 0]
     plans = [
-        Pipeline(layers, stages, count, rounds)
+        Pipeline(layers, stages, count, virtual_stages)
         for count in counts
-        for rounds in ([step.interleave] if step.interleave else range(1, _MOST_ROUNDS + 1))
+        for virtual_stages in ([step.interleave] if step.interleave else range(1, _MOST_VIRTUAL_STAGES + 1))
         # A full group of microbatches comes back to the first stage just as that falls free.
-        if rounds == 1 or count % stages == 0
+        if virtual_stages == 1 or count % stages == 0
     ]
     return min(plans, key=lambda plan: plan.idle, default=None)

@@ -6,14 +6,14 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
+from ..common.yaml_text import MAX_BYTES, MAX_VALUES
 from .data import Source
-from .families import FAMILIES, OwnConfig
+from .families import FAMILIES, CustomConfig
 from .families.llama import RopeScaling
 from .loading import PRESETS
 from .model import LoraConfig, ModelConfig
 from .schema import RunConfig
 from .section import Section
-from .yaml_text import MAX_BYTES, MAX_VALUES
 
 _INTRODUCTION = f"""\
 # Config reference
@@ -49,7 +49,7 @@ def _lines() -> Iterator[str]:
         yield from _table(f"## {name}", schema)
         if name == "model":
             yield from _table("### lora", LoraConfig)
-            for family, shape in (FAMILIES | {"module:Class": OwnConfig}).items():
+            for family, shape in (FAMILIES | {"module:Class": CustomConfig}).items():
                 parent = next((each for each in shape.__mro__[1:] if each in FAMILIES.values()), ModelConfig)
                 yield from _table(f"### family: {family}", shape, beyond=parent)
             yield from _table("### rope_scaling", RopeScaling)

@@ -65,20 +65,20 @@ class CheckpointConfig(Section):
 
 
 class RecoveryConfig(Section):
-    """The guards against hangs, divergence and faulty chips."""
+    """The guards against hangs, loss spikes and silent data corruption."""
 
     hang_seconds: Positive = 60
     """A step hangs once it has taken this long, and ten times as long as recent steps. Starting, compiling,
     saving and evaluating get 30 times this."""
     spike: Positive | None = 0.5
-    """A loss is suspect this far above its best average, and well outside its noise. With null, only one that
-    is not finite is."""
+    """The least rise above its best average at which a loss is [suspect](reliability.md#loss-spikes). With null,
+    only one that is not finite is."""
     patience: Size = 10
     """So many suspect steps in a row roll the run back."""
     max_rollbacks: Count = 3
     """The run gives up when it needs more than these within 1,000 steps."""
     check_every: Size | None = 500
-    """Steps between checks of the chips, which cost about two steps each. null makes none."""
+    """Steps between checks for silent data corruption, which cost about two steps each. null makes none."""
 
 
 class EvalConfig(Section):

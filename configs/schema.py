@@ -6,8 +6,8 @@ from typing import Any, Self
 import yaml
 from pydantic import Field, SerializeAsAny, field_validator, model_validator
 
+from ..common.errors import InputError
 from .data import DataConfig
-from .errors import InputError
 from .families import LlamaConfig, family_of
 from .fit import Workload
 from .mesh import REST, AutoMesh, MeshConfig
@@ -39,7 +39,7 @@ class RunConfig(Section):
     def _pick_family(cls, model: Any) -> Any:
         if not isinstance(model, dict):
             return model
-        return family_of(str(model.get("family", "llama"))).model_validate(model)
+        return family_of(model).model_validate(model)
 
     @field_validator("mesh", mode="before")
     @classmethod

@@ -8,9 +8,9 @@ _FEWEST_CHUNK_TOKENS = {"cpu": 1, "tpu": 1024, "gpu": 2048}
 EXPERT_BUFFER_SLACK = 1.5  # One round of the all-to-all carries so many times an even share.
 
 
-def chunk_logits(platform: str, words: float) -> int:
+def chunk_logits(platform: str, vocab: float) -> int:
     """A CPU wants a chunk in its cache, and an accelerator enough tokens to hide adding to the head's gradient."""
-    return int(max(CHUNK_LOGITS[platform], _FEWEST_CHUNK_TOKENS[platform] * words))
+    return int(max(CHUNK_LOGITS[platform], _FEWEST_CHUNK_TOKENS[platform] * vocab))
 
 
 def most_gathered_weights(device_gib: float | None) -> int:
@@ -22,18 +22,18 @@ class StepConfig(Section):
     """How a step is computed. Only `precision` changes the result by more than rounding."""
 
     precision: Literal["auto", "f32", "bf16", "fp16", "fp8", "int8", "fp4"] = "auto"
-    """The type of activations and matrix products; weights stay float32. `auto` is `bf16` where the chip has
-    it, `fp16` on older GPUs and `f32` on the CPU. `fp16` scales the loss dynamically. The last three quantise
-    the blocks' products, keep the rest in 16 bits, and need the `quantise` extra."""
+    """Mixed precision: the type of activations and matmuls; weights stay float32. `auto` is `bf16` where the chip
+    has it, `fp16` on older GPUs and `f32` on the CPU. `fp16` scales the loss dynamically. The last three quantise
+    the blocks' matmuls, keep the rest in 16 bits, and need the `quantise` extra."""
     reduce_in_f32: bool = False
     """Sums the matrices' gradients across devices in float32, not in the activations' type. It doubles the traffic
     of weights and gradients, and does not work with the quantised precisions."""
     microbatches: Size = 1
-    """Parts of the global batch, whose gradients are accumulated or which fill the pipeline. A pipeline takes
-    1 to mean as many as the batch allows, up to four for each stage."""
+    """Parts of the global batch, for gradient accumulation or to fill the pipeline.
+    A pipeline takes 1 to mean as many as the batch allows, up to four for each stage."""
     interleave: Size | None = None
-    """How many times a microbatch goes round the pipeline. Above 1, `microbatches` must be a multiple of
-    `mesh.stage`. Defaults to whichever of 1 to 4 idles least."""
+    """Virtual stages on each device: how many times a microbatch goes round the pipeline. Above 1,
+    `microbatches` must be a multiple of `mesh.stage`. Defaults to whichever of 1 to 4 idles least."""
     remat: Literal["none", "dots", "attention", "full", "offload"] = "none"
     """Gradient checkpointing. Besides its input, a block keeps for the backward pass: everything (`none`), the
     results of its matmuls and of attention (`dots`), that of attention alone, or nothing (`full`). `offload` is

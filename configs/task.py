@@ -2,7 +2,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from .imports import is_class_name
+from ..common.plugins import check_choice
 from .section import DERIVED, Options, Positive, Section, Text
 
 TASK_NAMES = ("pretrain", "sft", "dpo", "mlm", "classify")
@@ -26,6 +26,4 @@ class TaskConfig(Section):
     @field_validator("name")
     @classmethod
     def _known(cls, name: str) -> str:
-        if name not in TASK_NAMES and not is_class_name(name):
-            raise ValueError(f"{name} is unknown. Use one of {', '.join(TASK_NAMES)}, or module:Class")
-        return name
+        return check_choice(name, TASK_NAMES)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
+from ..common.paths import Path
 from ..configs.data import Source
-from ..configs.paths import Path
 from .cache import FORMAT, CacheWriter, Store
 from .examples.base import Examples
 from .examples.labelled import class_folder, label_in

@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 import tensorstore as ts
 
-from ..configs.errors import InputError
-from ..configs.paths import Path, is_remote
+from ..common.errors import InputError
+from ..common.paths import Path, is_remote
 from .tokens import Ids, digest_of
 
 FORMAT = 1

@@ -14,7 +14,7 @@ from jaxtyping import Bool
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ..configs.errors import InputError
+from ..common.errors import InputError
 from .tokenizer import Tokenizer, code_points
 from .tokens import Ids
 

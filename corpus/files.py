@@ -7,9 +7,9 @@ import sysconfig
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
+from ..common.errors import InputError
+from ..common.paths import Path, as_path, is_remote
 from ..configs.data import STANDARD_LIBRARY
-from ..configs.errors import InputError
-from ..configs.paths import Path, as_path, is_remote
 
 PIECE_BYTES = 4 << 20
 MAX_PIECES = 4096  # Beyond this, pieces grow instead: the index that every start reads stays small.

@@ -11,8 +11,8 @@ from typing import IO, Any, NamedTuple, cast
 
 from pydantic_core import from_json
 
-from ..configs.errors import InputError
-from ..configs.paths import as_path
+from ..common.errors import InputError
+from ..common.paths import as_path
 from .files import File, Piece, Span
 
 MAX_RECORD_BYTES = 16 << 20
@@ -90,7 +90,8 @@ def read_records(piece: Piece, advance: Callable[[int], object]) -> Iterator[tup
 def bad_record(file: File, place: int, problem: str) -> InputError:
     if file.format == "jsonl":
         return _bad_line(file, place, problem)
-    return InputError(f"{file.path}{f', row {place}' * (file.format == 'parquet')}: {problem}")
+    row = f", row {place}" if file.format == "parquet" else ""
+    return InputError(f"{file.path}{row}: {problem}")
 
 
 def text_in(record: Record, field: str) -> str:

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from ..common.errors import InputError
+from ..common.paths import as_path, user_cache
 from ..configs import RunConfig
 from ..configs.data import SYNTHETIC, DataConfig, Source
-from ..configs.errors import InputError
-from ..configs.paths import as_path, user_cache
 from .build import Text, characters, labels, tokenise
 from .cache import open_cached
 from .examples import Examples, examples_class
@@ -102,7 +102,7 @@ def prepare(config: RunConfig, shard: tuple[int, int] | None = None) -> Prepared
             lines.append(f"{label}: {amount} in {store.folder}")
             continue
         owing = sorted({(piece - turn) % shares for piece, done in enumerate(stored) if not done})
-        names = ", ".join(f"{i}/{shares}" for i in owing[:8]) + ", ..." * (len(owing) > 8)
+        names = ", ".join(f"{i}/{shares}" for i in owing[:8]) + (", ..." if len(owing) > 8 else "")
         lines.append(f"{label}: {sum(stored)} of {len(stored)} pieces stored; missing shards: {names}")
         complete = False
     # What training would refuse is better refused now.
@@ -192,7 +192,9 @@ def _fitting_tokenizer(config: RunConfig, tokenizer: Tokenizer | None, has_text:
         return tokenizer or ByteTokenizer()
     tokenizer = tokenizer or load_tokenizer(config.data)
     if vocab_size and (size := tokenizer.vocab_size) > vocab_size:
-        detail = f" ({size - 1} and an end token, as data.eos_token names none)" * tokenizer.eos_appended
+        detail = (
+            f" ({size - 1} and an end token, as data.eos_token names none)" if tokenizer.eos_appended else ""
+        )
         way_out = (
             "Use the model's own"
             if config.model.init_from

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import tokenizers
 
-from ..configs.errors import InputError
-from ..configs.paths import as_path
-from ..configs.storage import make_folder, write_atomically, write_json
+from ..common.errors import InputError
+from ..common.paths import as_path
+from ..common.storage import make_folder, write_atomically, write_json
 from .readers import Passage
 from .tokens import Ids, digest_of
 

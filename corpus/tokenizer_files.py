@@ -3,9 +3,9 @@
 import os
 import re
 
-from ..configs.errors import InputError
-from ..configs.hub import fetch, is_hub_name, read_json
-from ..configs.paths import Path, as_path
+from ..common.errors import InputError
+from ..common.paths import Path, as_path
+from ..configs.hub.files import fetch, is_hub_name, read_json
 from .tokenizer import END, ByteTokenizer, CharTokenizer, HuggingFaceTokenizer, Json, Tokenizer, compile_spec
 
 _SIDE_FILES = (

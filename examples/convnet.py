@@ -8,13 +8,13 @@ import optax
 from flax import nnx
 from jaxtyping import Array, Float, Key
 
-from meshrun.configs.families import OwnConfig
+from meshrun.configs.families import CustomConfig
 from meshrun.models.context import Context
 from meshrun.trainer.tasks import Batch, Classify, Loss
 
 
 class ConvNet(nnx.Module):
-    def __init__(self, config: OwnConfig, *, rngs: nnx.Rngs, widths: list[int]) -> None:
+    def __init__(self, config: CustomConfig, *, rngs: nnx.Rngs, widths: list[int]) -> None:
         sizes = itertools.pairwise([config.channels, *widths])
         self.convolutions = nnx.List(nnx.Conv(*size, (3, 3), strides=2, rngs=rngs) for size in sizes)
         side = math.ceil(config.image_size / 2 ** len(widths))

@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..configs.storage import children, make_folder, write_atomically
+from ..common.storage import children, make_folder, write_atomically
 from .folder import RunFolder
 
 DEFAULT_SECRETS = ("HF_TOKEN", "WANDB_API_KEY")

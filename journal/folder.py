@@ -9,11 +9,11 @@ import uuid
 import zlib
 from typing import Any
 
-from ..configs.errors import InputError, reason_of
+from ..common.errors import InputError, reason_of
+from ..common.paths import Path, as_path, is_remote
+from ..common.storage import children, fresh, make_folder, write_atomically, write_json
 from ..configs.loading import config_from, read_tree
-from ..configs.paths import Path, as_path, is_remote
 from ..configs.schema import RunConfig
-from ..configs.storage import children, fresh, make_folder, write_atomically, write_json
 from .lines import Row, read_rows
 
 FORMAT = 1
@@ -41,6 +41,11 @@ class Damaged(InputError):
         self.cause = cause
 
 
+class TakenOver(InputError):
+    def __init__(self, path: Path) -> None:
+        super().__init__(f"another job has taken over {path}.")
+
+
 class RunFolder:
     """A run's folder, local or on `gs://`. It need not exist yet.
 
@@ -59,6 +64,8 @@ class RunFolder:
         self.profiles_path = self.path / "profiles"
         self._versions_path = self.path / "versions.json"
         self._checkpoints = self.path / "checkpoints"
+        self.taken_over = False
+        """Set by a `RunLock` that has lost the folder. Nothing may be written or deleted from then on."""
         if fresh(self._versions_path).exists():
             found = _read_json(self._versions_path).get("format", FORMAT)
             if found != FORMAT:
@@ -74,6 +81,10 @@ class RunFolder:
             raise InputError(
                 f"{self.path} holds no run (no config.yaml). Name the folder that run.dir named."
             )
+
+    def require_ours(self) -> None:
+        if self.taken_over:
+            raise TakenOver(self.path)
 
     def config(self) -> RunConfig:
         return config_from(read_tree(self.config_path))
@@ -93,6 +104,7 @@ class RunFolder:
             ) from error
 
     def write_config(self, yaml_text: str) -> None:
+        self.require_ours()
         versions = {"format": FORMAT, "python": platform.python_version()}
         for library in _LIBRARIES:
             with contextlib.suppress(importlib.metadata.PackageNotFoundError):
@@ -129,6 +141,7 @@ class RunFolder:
 
     def commit_checkpoint(self, step: int | str, record: dict[str, Any]) -> None:
         """Makes a checkpoint count. Call it once Orbax has finished on every host."""
+        self.require_ours()
         write_json(self.checkpoint_path(step) / MARKER, record | {"seal": _seal(record)})
 
     def checkpoint_record(self, step: int | str) -> dict[str, Any]:
@@ -141,11 +154,13 @@ class RunFolder:
         return record
 
     def delete_checkpoint(self, step: int | str) -> None:
+        self.require_ours()
         fresh(self.checkpoint_path(step) / MARKER).unlink(missing_ok=True)
         self.checkpoint_path(step).rmtree(missing_ok=True)
 
     def set_checkpoint_aside(self, step: int, label: str) -> Path | None:
         """Moves it to `STEP.LABEL-SUFFIX`, out of the next save's way. None if nothing is left of it."""
+        self.require_ours()
         if not fresh(self.checkpoint_path(step)).exists():
             return None
         aside = self._checkpoints / f"{step}.{label}-{uuid.uuid4().hex[:6]}"
@@ -158,6 +173,7 @@ class RunFolder:
         If no checkpoint counts, one that lacks only its marker may be the only copy of the weights. Such are
         set aside instead, and returned.
         """
+        self.require_ours()
         committed, set_aside = self.checkpoint_steps(), []
         for child in children(self._checkpoints):
             if (step := _step(child)) is None or step in committed:

@@ -14,8 +14,8 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..configs.paths import Path
-from ..configs.storage import children, fresh, write_atomically
+from ..common.paths import Path
+from ..common.storage import children, fresh, write_atomically
 
 type Row = dict[str, Any]
 
@@ -32,7 +32,7 @@ def last_rows(path: Path) -> list[Row]:
     """The newest rows, at a cost that doesn't grow with the file."""
     tail = b""
     with contextlib.suppress(FileNotFoundError):
-        for file in [fresh(path)] * path.exists() + _segments(path)[-2:]:
+        for file in ([path] if fresh(path).exists() else []) + _segments(path)[-2:]:
             with file.open("rb") as stream:
                 stream.seek(max(file.stat().length - _TAIL_BYTES, 0))
                 tail += stream.read()
@@ -42,12 +42,12 @@ def last_rows(path: Path) -> list[Row]:
 def mend(path: Path, keep: Callable[[Row], bool]) -> None:
     """Leaves one plain file of the whole rows that pass `keep`."""
 
-    def sound(line: bytes) -> bool:
+    def wanted(line: bytes) -> bool:
         return (row := parse_row(line)) is not None and keep(row)
 
     _merge(path)  # Dropping lines moves the offsets, so the segments must be gone first.
-    if not all(map(sound, raw_lines(path))):
-        write_atomically(path, filter(sound, raw_lines(path)))
+    if not all(map(wanted, raw_lines(path))):
+        write_atomically(path, filter(wanted, raw_lines(path)))
 
 
 class AppendedFile:
@@ -72,6 +72,9 @@ class AppendedFile:
     def close(self) -> None:
         with self._file:
             self.flush()
+
+    def abandon(self) -> None:
+        self._file.close()
 
     def _write(self, line: bytes) -> None:
         with self._writing:
@@ -108,9 +111,12 @@ class SegmentedFile:
             self._segment, self._written_at = segment, time.monotonic()
             del self._pending[: len(lines)]
 
-    def close(self) -> None:
+    def abandon(self) -> None:
         self._closed.set()
         self._thread.join()
+
+    def close(self) -> None:
+        self.abandon()
         self.flush()
         _merge(self._path)
         if not self._path.exists():

@@ -3,8 +3,8 @@
 import contextlib
 import textwrap
 
+from ..common.storage import fresh, make_folder, write_atomically
 from ..configs.run import MOST_PROFILED_STEPS
-from ..configs.storage import fresh, make_folder, write_atomically
 from .folder import RunFolder
 from .lines import Row
 

@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Any, Self
 
-from ..configs.paths import Path, is_remote
-from ..configs.storage import make_folder
+from ..common.paths import Path, is_remote
+from ..common.storage import make_folder
 from .folder import RunFolder
 from .lines import AppendedFile, Row, SegmentedFile, mend
 
@@ -28,13 +28,16 @@ class Journal:
         self.close()
 
     def metrics(self, row: Row) -> None:
+        self._folder.require_ours()
         self._metrics.append(_encode(row))
 
     def event(self, name: str, /, **details: Any) -> None:
-        self._events.append(_encode({"time": round(time.time(), 3), "event": name, **details}))
+        if not self._folder.taken_over:
+            self._events.append(_encode({"time": round(time.time(), 3), "event": name, **details}))
 
     def rewind(self, step: int) -> None:
         """Drops the metrics of later steps, which the run is about to do again."""
+        self._folder.require_ours()
         self._metrics.close()
         self._metrics = _open(self._folder.metrics_path, keep=lambda row: row.get("step", 0) <= step)
 
@@ -44,6 +47,10 @@ class Journal:
         self._events.flush()
 
     def close(self) -> None:
+        if self._folder.taken_over:
+            self._metrics.abandon()
+            self._events.abandon()
+            return
         try:
             self._metrics.close()
         finally:

@@ -1,11 +1,17 @@
 """Starts and restarts a job's processes. Nothing here imports JAX."""
 
-import importlib
+import pkgutil
 
 from .launcher import Launcher
 
-LAUNCHERS = {"local": "Local", "ssh": "Ssh", "slurm": "Slurm", "k8s": "Kubernetes", "tpu": "Tpu"}
+LAUNCHERS = {
+    "local": "local:Local",
+    "ssh": "ssh.launcher:Ssh",
+    "slurm": "slurm.launcher:Slurm",
+    "k8s": "k8s.launcher:Kubernetes",
+    "tpu": "tpu.launcher:Tpu",
+}
 
 
 def launcher_class(name: str) -> type[Launcher]:
-    return getattr(importlib.import_module(f".{name}", __name__), LAUNCHERS[name])
+    return pkgutil.resolve_name(f"{__name__}.{LAUNCHERS[name]}")

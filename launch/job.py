@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ..configs.errors import InputError
+from ..common.errors import InputError
 from .restarts import RestartPolicy
 from .snapshot import Snapshot
 

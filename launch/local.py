@@ -10,11 +10,11 @@ from pathlib import Path
 
 import psutil
 
-from ..configs.errors import InputError
-from ..configs.paths import user_cache
+from ..common.errors import InputError
+from ..common.paths import user_cache
 from ..configs.section import Section, Size
 from ..journal import Journal, RunFolder
-from ..journal.claim import living_process
+from ..journal.lock import living_process
 from .job import Job, worker_environment
 from .launcher import Handle, Launcher, Progress
 from .processes import free_port

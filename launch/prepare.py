@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 
 import yaml
 
-from ..configs import InputError, RunConfig
+from ..common.errors import InputError
+from ..common.paths import as_path
+from ..configs import RunConfig
 from ..configs.loading import config_from, read_tree
-from ..configs.paths import as_path
 from .job import Job
 from .launcher import Launcher
 from .restarts import RestartPolicy
@@ -60,7 +61,7 @@ def smaller_sizes(config: RunConfig, launcher: Launcher, fewest: int, devices: i
     each = devices // most if devices else 0
     sizes = [n for n in range(most - group, fewest - 1, -group) if config.works_on(n, n * each)]
     if fewest < most and not sizes:
-        slices = f", in whole slices of {group}," * (group > 1)
+        slices = f", in whole slices of {group}," if group > 1 else ""
         raise InputError(
             f"--min-processes {fewest}: no number of processes below {most}{slices} suits mesh={config.mesh} "
             f"and data.batch_size={config.data.batch_size}. Set an axis of the mesh to -1 if none is, take a batch "
@@ -75,7 +76,7 @@ def _absolute_paths(config: RunConfig) -> Iterator[str]:
     anchored = config.model_copy(update={"data": config.data.anchored()}).to_keys()
     tokenizer = config.data.tokenizer
     is_file = tokenizer not in ("bytes", "chars") and as_path(tokenizer).exists()
-    for key in ["run.dir", "run.branch_from", *["data.tokenizer"] * is_file]:
+    for key in ["run.dir", "run.branch_from", *(["data.tokenizer"] if is_file else [])]:
         anchored[key] = given[key] and str(as_path(given[key]))
     for key, value in anchored.items():
         if value != given[key] or (value and key == "model.init_from"):  # Loading has anchored that one.

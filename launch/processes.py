@@ -11,7 +11,7 @@ from typing import IO, Any
 
 import psutil
 
-from ..configs.errors import Exit, InputError, RunError
+from ..common.errors import Exit, InputError, RunError
 from ..journal.endings import FROZEN_SECONDS
 
 POLL_SECONDS = 0.01

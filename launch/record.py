@@ -5,9 +5,9 @@ import json
 import os
 from dataclasses import dataclass
 
-from ..configs.errors import InputError
-from ..configs.paths import Path, is_remote, user_cache
-from ..configs.storage import fresh, make_folder, write_json
+from ..common.errors import InputError
+from ..common.paths import Path, is_remote, user_cache
+from ..common.storage import fresh, make_folder, write_json
 from ..journal import RunFolder
 from . import launcher_class
 from .launcher import Handle, Launcher, Progress

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..configs.errors import Exit, InputError
+from ..common.errors import Exit, InputError
 from ..journal import RunFolder
 from ..journal.lines import last_rows
 

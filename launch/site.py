@@ -6,11 +6,11 @@ from typing import Any
 
 from pydantic import Field, ValidationError, field_validator
 
-from ..configs.errors import InputError
+from ..common.errors import InputError
+from ..common.paths import as_path
+from ..common.yaml_text import read_yaml
 from ..configs.messages import first_problem, suggest
-from ..configs.paths import as_path
 from ..configs.section import Section, Text
-from ..configs.yaml_text import read_yaml
 from ..journal.faults import DEFAULT_SECRETS
 
 DEFAULT_SITE = "~/.config/meshrun/site.yaml"

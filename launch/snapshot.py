@@ -25,8 +25,8 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from ..configs.errors import InputError
-from ..configs.paths import user_cache
+from ..common.errors import InputError
+from ..common.paths import user_cache
 from .site import Site
 
 SNAPSHOT_CONFIG = "@snapshot"

@@ -4,11 +4,11 @@ from typing import Any
 
 import yaml
 
-from ..configs.errors import Exit
+from ..common.errors import Exit
 from ..journal import RunFolder
 from ..journal.endings import STATE_BY_LAST_EVENT
 from ..journal.faults import first_fault
-from ..journal.ledger import read_ledger
+from ..journal.goodput import read_goodput
 from ..journal.lines import last_rows
 from .record import Launch, load_launch
 
@@ -29,7 +29,7 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
 
     last = metrics[-1] if metrics else {}
     stop = events[-1]["step"] if events and events[-1]["event"] in ("stop", "end") else 0
-    step, ledger = max(last.get("step", 0), stop), read_ledger(folder) or {}
+    step, goodput = max(last.get("step", 0), stop), read_goodput(folder) or {}
     steps = yaml.safe_load(folder.config_path.read_bytes())["run"]["steps"] if folder.holds_run() else None
     return {
         "state": state,
@@ -41,10 +41,10 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
         "tokens_per_s": last.get("tokens_per_s"),
         "mfu": last.get("mfu"),
         "seconds_left": max(steps - step, 0) * last["step_seconds"] if steps and last else None,
-        "goodput": ledger.get("goodput"),
-        "restarts": max(ledger.get("restarts", 0), sum(each["event"] == "restart" for each in events)),
-        "seconds": ledger.get("seconds", {}),
-        "slow_hosts": ledger.get("slow_hosts", []),
+        "goodput": goodput.get("goodput"),
+        "restarts": max(goodput.get("restarts", 0), sum(each["event"] == "restart" for each in events)),
+        "seconds": goodput.get("seconds", {}),
+        "slow_hosts": goodput.get("slow_hosts", []),
         "fault": fault and fault._asdict(),
     }
 

@@ -11,19 +11,11 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from ..configs.errors import Exit
+from ..common.errors import Exit
 from ..journal import RunFolder
 from ..journal.endings import how_it_ended
 from .job import Job, worker_environment
-from .processes import (
-    POLL_SECONDS,
-    Worker,
-    free_port,
-    is_cause,
-    process_group,
-    stop_requests,
-    wait_until,
-)
+from .processes import POLL_SECONDS, Worker, free_port, is_cause, process_group, stop_requests, wait_until
 from .restarts import Restart, Tally, saved_step
 
 _BAD_INPUT_SECONDS = 5.0

@@ -8,15 +8,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key, Shaped
 
+from ..common.aliases import renamed_fields
 from ..configs.pipeline import Pipeline
-from ..sharding.attention import balance, unbalance
+from ..sharding.context_parallel import balance, unbalance
 
 # Per-row figures that a block reports, such as a router's loss. The stack sums them over layers.
 type Auxiliary = dict[str, Float[Array, "batch ..."]]
 
 
 @dataclass(frozen=True)
-class Compute:
+class ComputeOptions:
     """How to compute, as opposed to what: chosen from the config and the chip."""
 
     dtype: Any = jnp.float32
@@ -35,7 +36,7 @@ class Compute:
     balanced: bool = False
     """Whether the tokens of a row lie in the order that evens attention's work along `context`."""
 
-    def travelling(self, dtype: Any) -> Any:
+    def wire_dtype(self, dtype: Any) -> Any:
         """The type in which a matrix for such activations is gathered, and its gradient summed across devices."""
         return jnp.float32 if self.reduce_in_f32 else dtype
 
@@ -45,36 +46,39 @@ class Compute:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Cache:
-    """Keys and values of the tokens so far, in references that attention writes to."""
+class KVCache:
+    """The keys and values of the tokens so far, in references that attention writes to."""
 
     keys: Any  # Ref["layers batch slots kv_heads head_dim"]
     values: Any
     filled: Int[Array, ""]
 
 
+@renamed_fields(segments="segment_ids", keys="rng_keys")
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Context:
     positions: Int[Array, "batch length"]
     # Tokens attend within their own segment. 0 marks padding.
-    segments: Int[Array, "batch length"]
+    segment_ids: Int[Array, "batch length"]
     # One key for each row, so that no mesh or microbatch changes a draw. None switches dropout off.
-    keys: Key[Array, " batch"] | None = None
-    cache: Cache | None = None
+    rng_keys: Key[Array, " batch"] | None = None
+    kv_cache: KVCache | None = None
     layer: Int[Array, ""] | int | None = None
-    compute: Compute = field(default=Compute(), metadata={"static": True})
+    compute: ComputeOptions = field(default=ComputeOptions(), metadata={"static": True})
 
     def fork(self, site: Int[Array, ""] | int) -> Self:
         """The context with independent random keys for one place in the model."""
-        if self.keys is None:
+        if self.rng_keys is None:
             return self
-        return dataclasses.replace(self, keys=jax.vmap(jax.random.fold_in, (0, None))(self.keys, site))
+        return dataclasses.replace(
+            self, rng_keys=jax.vmap(jax.random.fold_in, (0, None))(self.rng_keys, site)
+        )
 
     def balanced(self) -> Self:
         compute = dataclasses.replace(self.compute, balanced=True)
-        positions, segments = balance(self.positions), balance(self.segments)
-        return dataclasses.replace(self, positions=positions, segments=segments, compute=compute)
+        positions, segment_ids = balance(self.positions), balance(self.segment_ids)
+        return dataclasses.replace(self, positions=positions, segment_ids=segment_ids, compute=compute)
 
     def in_order(self, x: Shaped[Array, "batch length ..."]) -> Shaped[Array, "batch length ..."]:
         """For whatever depends on the tokens' order. `as_laid_out` undoes it."""

@@ -7,13 +7,12 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from ..configs.model import ModelConfig
-from ..sharding.attention import can_balance
-from ..sharding.axes import STREAM, constrain
+from ..sharding.axes import RESIDUAL, constrain
+from ..sharding.context_parallel import can_balance
 from .context import Auxiliary, Context
-from .kernels.plain_attention import soft_cap
-from .layers.block import Layer, Stream
-from .layers.dropout import dropout
-from .layers.linear import Table
+from .kernels.attention.plain import soft_cap
+from .layers.block import Hidden, Layer, dropout
+from .layers.linear import Embedding
 from .layers.norms import Norm
 from .layers.stack import Stack
 
@@ -24,7 +23,7 @@ class LanguageModel(nnx.Module):
     vocab_size: int
     logit_cap: float | None = None
 
-    def __call__(self, tokens: Int[Array, "batch length"], context: Context) -> tuple[Stream, Auxiliary]:
+    def __call__(self, tokens: Int[Array, "batch length"], context: Context) -> tuple[Hidden, Auxiliary]:
         """The final hidden states."""
         raise NotImplementedError
 
@@ -42,8 +41,8 @@ class Decoder(LanguageModel):
     def __init__(
         self, config: ModelConfig, make_block: Callable[[nnx.Rngs], Layer], norm: Norm, rngs: nnx.Rngs
     ) -> None:
-        def table() -> Table:
-            return Table(config.padded_vocab, config.d_model, "vocab", config.init_std, rngs=rngs)
+        def table() -> Embedding:
+            return Embedding(config.padded_vocab, config.d_model, "vocab", config.init_std, rngs=rngs)
 
         self.embedding = table()
         self.stack = Stack(make_block, config.layers, rngs=rngs)
@@ -51,14 +50,14 @@ class Decoder(LanguageModel):
         self.head = None if config.tie_embeddings else table()
         self.vocab_size, self.dropout_rate = config.vocab, config.dropout
 
-    def embed(self, tokens: Int[Array, "batch length"], context: Context) -> Stream:
+    def embed(self, tokens: Int[Array, "batch length"], context: Context) -> Hidden:
         return self.embedding(tokens, context)
 
-    def __call__(self, tokens: Int[Array, "batch length"], context: Context) -> tuple[Stream, Auxiliary]:
-        if context.cache is None and can_balance(tokens.shape[1]):
+    def __call__(self, tokens: Int[Array, "batch length"], context: Context) -> tuple[Hidden, Auxiliary]:
+        if context.kv_cache is None and can_balance(tokens.shape[1]):
             context = context.balanced()
         embedded = self.embed(context.as_laid_out(tokens), context)
-        x, auxiliary = through(self.stack, embedded, self.dropout_rate, context)
+        x, auxiliary = run_layers(self.stack, embedded, self.dropout_rate, context)
         return context.in_order(self.norm(x)), auxiliary
 
     @property
@@ -66,8 +65,8 @@ class Decoder(LanguageModel):
         return (self.head or self.embedding).weight[...]
 
 
-def through(
-    stack: Stack, embedded: Stream, dropout_rate: float, context: Context
-) -> tuple[Stream, Auxiliary]:
-    x = constrain(embedded.astype(context.compute.dtype), *STREAM)
+def run_layers(
+    stack: Stack, embedded: Hidden, dropout_rate: float, context: Context
+) -> tuple[Hidden, Auxiliary]:
+    x = constrain(embedded.astype(context.compute.dtype), *RESIDUAL)
     return stack(dropout(x, dropout_rate, context.fork(0)), context.fork(1))

@@ -1,14 +1,13 @@
 """Low-rank adapters (arXiv:2106.09685), for any model that is made of our `Linear`."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import PyTree
 
-from ..configs import InputError
+from ..common.errors import InputError
 from ..configs.model import LoraConfig
 from .layers.linear import Adapter, Linear
+from .trees import TreePath
 
 
 def add_adapters(model: nnx.Module, config: LoraConfig, rngs: nnx.Rngs) -> None:
@@ -26,7 +25,7 @@ def add_adapters(model: nnx.Module, config: LoraConfig, rngs: nnx.Rngs) -> None:
         linear.adapter = Adapter(linear.weight, config.rank, config.alpha / config.rank, rngs=rngs)
 
 
-def is_trained(path: tuple[Any, ...]) -> bool:
+def is_trained(path: TreePath) -> bool:
     return "adapter" in path or path[0] == "classifier"
 
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from ..configs import InputError, RunConfig
+from ..common.errors import InputError
+from ..configs import RunConfig
 from ..configs.loading import require_config
 from .chips import catalogue, chip_named, parse_on
 from .cluster import Cluster

@@ -5,7 +5,8 @@ import statistics
 from collections.abc import Iterable
 from typing import Any
 
-from ..configs import InputError, RunConfig
+from ..common.errors import InputError
+from ..configs import RunConfig
 from ..configs.mesh import MeshConfig
 from .chips import Chip
 from .cluster import Cluster

@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
 
-from ..configs.errors import InputError
+from ..common.errors import InputError
+from ..common.yaml_text import parse_yaml, read_yaml
 from ..configs.messages import first_problem, suggest
 from ..configs.section import Section, Size
-from ..configs.yaml_text import parse_yaml, read_yaml
 
 MOST_CHIPS = 999_999
 
@@ -39,7 +39,7 @@ class Chip(Section):
     tflops: dict[Literal["f32", "bf16", "fp16", "fp8", "int8", "fp4"], Figure] = Field(default={})
     """Dense peak rates, by precision."""
     measured_tflops: Figure | None = None
-    """The best 16-bit matrix product that has been measured."""
+    """The best 16-bit matmul that has been measured."""
     pace: Figure = 1
     """Multiplies every predicted speed. A pilot run sets it."""
     matrix_side: Count = 128

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from ..configs.errors import InputError
-from ..configs.mesh import MeshConfig, across_islands
+from ..common.errors import InputError
+from ..configs.mesh import MeshConfig, across_domains
 from .chips import MOST_CHIPS, Chip, catalogue, chip_named, parse_on
 from .slices import TpuCluster, slice_shapes, tpu_cluster
 
@@ -18,23 +18,23 @@ _FAST_LATENCY = 5e-6
 _SLOW_LATENCY = {"infiniband": 20e-6, "roce": 40e-6, "dcn": 200e-6}
 
 
-class Span(NamedTuple):
-    """How a mesh axis lies: so many devices on fast links, times so many islands, each `stride` apart."""
+class AxisSpan(NamedTuple):
+    """How a mesh axis lies: so many devices on fast links, times so many domains, each `stride` apart."""
 
     within: int
     between: int
     stride: int
 
-    def joined(self, other: "Span") -> "Span":
+    def joined(self, other: "AxisSpan") -> "AxisSpan":
         stride = other.stride if other.between > 1 else self.stride
-        return Span(self.within * other.within, self.between * other.between, stride)
+        return AxisSpan(self.within * other.within, self.between * other.between, stride)
 
 
 @dataclass(frozen=True)
 class Cluster:
     chip: Chip
     chips: int
-    islands: int
+    domains: int
     """Nodes, or TPU slices."""
 
     @classmethod
@@ -53,15 +53,15 @@ class Cluster:
     def devices(self) -> int:
         return self.chips * self.chip.devices
 
-    def spans(self, mesh: MeshConfig) -> dict[str, Span]:
+    def spans(self, mesh: MeshConfig) -> dict[str, AxisSpan]:
         sizes = [getattr(mesh, axis) for axis in AXES]
-        between = across_islands(sizes, self.islands)
+        between = across_domains(sizes, self.domains)
         return {
-            axis: Span(size // between[n], between[n], math.prod(between[n + 1 :]))
+            axis: AxisSpan(size // between[n], between[n], math.prod(between[n + 1 :]))
             for n, (axis, size) in enumerate(zip(AXES, sizes, strict=True))
         }
 
-    def gather_seconds(self, size: float, span: Span, calls: float) -> float:
+    def gather_seconds(self, size: float, span: AxisSpan, calls: float) -> float:
         """For all-gathers or reduce-scatters whose whole arrays add up to `size` bytes on each device."""
         within, between = span.within, span.between
         fast = size * (1 - 1 / within) / self._fast_rate(within) if within > 1 else 0
@@ -69,32 +69,32 @@ class Cluster:
         latency = _FAST_LATENCY * math.log2(within) + _SLOW_LATENCY[self.chip.fabric] * math.log2(between)
         return max(fast, slow) + calls * latency
 
-    def all_to_all_seconds(self, size: float, span: Span, calls: float) -> float:
-        """Unlike in a gather, all that is bound for another island leaves by the sender's own link."""
+    def all_to_all_seconds(self, size: float, span: AxisSpan, calls: float) -> float:
+        """Unlike in a gather, all that is bound for another domain leaves by the sender's own link."""
         slow = size * (1 - 1 / span.between) / self._slow_rate(span) if span.between > 1 else 0
         return max(self.gather_seconds(size, span, 0), slow) + self.gather_seconds(0, span, calls)
 
-    def send_seconds(self, size: float, span: Span, calls: float) -> float:
+    def send_seconds(self, size: float, span: AxisSpan, calls: float) -> float:
         if span.between > 1:
             return size / self._slow_rate(span) + calls * _SLOW_LATENCY[self.chip.fabric]
         return size / self._fast_rate(2) + calls * _FAST_LATENCY
 
     def _fast_rate(self, members: int) -> float:
-        chip, island = self.chip, self.devices // self.islands
+        chip, domain = self.chip, self.devices // self.domains
         rate = 1e9 * chip.need("link_gb_per_s") / chip.devices
         if chip.links == "pairs":
-            return rate * min((members - 1) / max((chip.node or island) * chip.devices - 1, 1), 1)
+            return rate * min((members - 1) / max((chip.node or domain) * chip.devices - 1, 1), 1)
         if chip.links == "torus":
             # A few chips lie along one dimension, and a whole slice along all. Small slices close no rings.
-            rings = island // chip.devices >= (256 if chip.torus == 2 else 64)
-            return rate * max(1 / chip.torus, math.log(members, island)) * (1 if rings else 0.5)
+            rings = domain // chip.devices >= (256 if chip.torus == 2 else 64)
+            return rate * max(1 / chip.torus, math.log(members, domain)) * (1 if rings else 0.5)
         return rate
 
-    def _slow_rate(self, span: Span) -> float:
+    def _slow_rate(self, span: AxisSpan) -> float:
         chip = self.chip
         rate = 1e9 / 8 * chip.need("network_gbit_per_s") / chip.devices
         if chip.topology == "torus":  # Rings whose neighbours are several hops apart share the links between.
-            side = max(round(self.islands ** (1 / 3)), 2)
+            side = max(round(self.domains ** (1 / 3)), 2)
             hops = span.stride / side ** math.floor(math.log(span.stride, side) + 1e-9)
             return rate / max(min(hops, side - hops), 1)
         leaving = min(span.stride / chip.group, 1) if span.stride * span.between > chip.group else 0

@@ -10,13 +10,13 @@ def parameters(model: ModelConfig) -> int:
 
 
 def flops_per_token(model: ModelConfig, seq_len: int) -> float:
-    """Matrix products, forward and backward. Causal attention counts as half, and recomputation not at all."""
+    """Matmuls, forward and backward. Causal attention counts as half, and recomputation not at all."""
     weights = model.layers * (model.attention_weights + model.active_mlp_weights) + model.outer_weights_used
     # Frozen weights get no gradient, and adapters are too small to count.
-    return (4 if model.lora else 6) * weights + 6 * attention_products(model, seq_len)
+    return (4 if model.lora else 6) * weights + 6 * attention_matmuls(model, seq_len)
 
 
-def attention_products(model: ModelConfig, seq_len: int) -> float:
+def attention_matmuls(model: ModelConfig, seq_len: int) -> float:
     """Multiplications for one token, forward."""
     windows = [min(window or seq_len, seq_len) for window in model.windows]
     keys_seen = sum(w - w**2 / (2 * seq_len) if model.causal else seq_len for w in windows)

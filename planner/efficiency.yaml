@@ -1,5 +1,5 @@
 # Fitted to 49 published runs by benchmarks/planner_accuracy.py --fit.
-products: 0.8539
+matmuls: 0.8539
 short_sides: 0.3401
 attention: 0.4516
 experts: 0.6702

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from ..configs import InputError, RunConfig
-from ..configs.families import OwnConfig
+from ..common.errors import InputError
+from ..configs import RunConfig
+from ..configs.families import CustomConfig
 from ..configs.mesh import MeshConfig
 from ..configs.pipeline import Pipeline
 from .chips import Chip
-from .counts import attention_products, flops_per_token, parameters
+from .counts import attention_matmuls, flops_per_token, parameters
 
 
 class Work:
@@ -17,12 +18,13 @@ class Work:
 
     def __init__(self, config: RunConfig, chip: Chip) -> None:
         model, step = config.model, config.step
-        if isinstance(model, OwnConfig):
+        if isinstance(model, CustomConfig):
             raise InputError(f"The planner cannot count the work of {model.family}. Use `meshrun compile`.")
         self.config, self.model, self.layers = config, model, model.layers
         self.chip = chip
-        self.length, self.pairs = config.data.seq_len, config.task.name == "dpo"
-        self.tokens = config.data.tokens_per_step * (1 + self.pairs)
+        self.length, pairs = config.data.seq_len, config.task.name == "dpo"
+        self.tokens = config.data.tokens_per_step * (2 if pairs else 1)
+        self.reference_passes = 1 if pairs else 0
         self.precision: Any = (
             ("bf16" if "bf16" in chip.tflops else "fp16") if step.precision == "auto" else step.precision
         )
@@ -38,7 +40,7 @@ class Work:
         self.expert_weights = model.mlp_weights if model.expert_count else 0
         self.trained = self._adapter_weights() if model.lora else self.parameters
         self.flops = flops_per_token(model, self.length) * self.tokens
-        self.attention_products = attention_products(model, self.length)
+        self.attention_matmuls = attention_matmuls(model, self.length)
 
         self.stream, self.queries = model.d_model, model.heads * model.head_dim
         self.keys_and_values = 2 * model.kv_heads * model.head_dim
@@ -81,11 +83,11 @@ class Choice:
         ) * mesh.expert * mesh.context > 1
 
     def tokens(self, work: Work) -> float:
-        """On a device in a step, before `tensor` splits them between products."""
+        """On a device in a step, before `tensor` splits them between matmuls."""
         return work.tokens / (self.mesh.batch_shards * self.mesh.context)
 
     def gathered_weights(self, work: Work) -> float:
-        """Of one layer, as a device's products use them."""
+        """Of one layer, as a device's matmuls use them."""
         experts = work.expert_weights
         return (work.layer_weights - experts + experts / self.mesh.expert) / self.mesh.tensor
 

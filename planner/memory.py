@@ -35,14 +35,14 @@ def usable_share(chip: Chip) -> float:
 
 def weight_bytes(work: Work) -> float:
     """DPO without adapters keeps a copy as its reference."""
-    frozen = work.parameters if work.model.lora or work.pairs else 0
+    frozen = work.parameters if work.model.lora or work.reference_passes else 0
     return 4 * (work.trained + frozen)
 
 
 def optimizer_bytes(work: Work) -> float:
     name = work.config.optimizer.name
     left_to_adam = work.model.table_weights if name == "muon" and not work.model.lora else 0
-    return 4 * (_MOMENTS[name] * work.trained + left_to_adam)
+    return 4 * (_MOMENTS.get(name, _MOMENTS["adamw"]) * work.trained + left_to_adam)
 
 
 def memory_of(work: Work, choice: Choice) -> Memory:
@@ -56,8 +56,10 @@ def memory_of(work: Work, choice: Choice) -> Memory:
     copied = held > share or (work.weight_bytes == 2 and not (work.model.lora and choice.weight_shards == 1))
     cast = work.weight_bytes * stack * held if copied else 0
     # A gradient comes in the activations' type. Over microbatches or ticks, their sum is kept beside it.
-    each = (work.weight_bytes / (pipeline.rounds if pipeline else 1)) + 4 * (choice.parts > 1)
-    gradients = each * trained * held + (work.trained - trained) * share * (4 + 4 * (choice.microbatches > 1))
+    each = (work.weight_bytes / (pipeline.virtual_stages if pipeline else 1)) + (4 if choice.parts > 1 else 0)
+    gradients = each * trained * held + (work.trained - trained) * share * (
+        8 if choice.microbatches > 1 else 4
+    )
     activations = cast + _activations(work, choice, gradients)
     if work.config.step.offload_optimizer:  # One stacked weight's at a time, once the activations have gone.
         largest = work.stream * work.model.mlp_dim * (work.model.expert_count or 1) * work.layers
@@ -74,17 +76,17 @@ def _activations(work: Work, choice: Choice, gradients: float) -> float:
     hidden = room * each * work.hidden
     routed = room * mesh.tensor * stream * work.experts_per_token if work.expert_weights else 0
     attention = each * (2 * work.queries + max(work.keys_and_values, 2 * mesh.tensor * model.head_dim))
-    keys = (mesh.context > 1) * mesh.context * each * work.keys_and_values
+    keys = mesh.context * each * work.keys_and_values if mesh.context > 1 else 0
     matmuls = work.widenings * hidden + attention + 2 * stream
     saved = {
         "offload": 0,
         "full": stream,
         "attention": stream + each * work.queries,
         "dots": matmuls,
-        "none": matmuls + (mesh.expert > 1) * routed,
+        "none": matmuls + routed if mesh.expert > 1 else matmuls,
     }[choice.remat]
 
-    whole_stream = (mesh.tensor > 1) * 2 * mesh.tensor * stream
+    whole_stream = 2 * mesh.tensor * stream if mesh.tensor > 1 else 0
     # A TPU fuses the activation function into the matmuls. A GPU also holds its result, and all their gradients.
     widest = work.widenings + 1 if work.chip.torus else 3 * work.widenings
     layer = (
@@ -111,8 +113,9 @@ def _activations(work: Work, choice: Choice, gradients: float) -> float:
 def _loss(work: Work, choice: Choice, tokens: float) -> float:
     shards = choice.mesh.tensor * choice.mesh.stage
     head, chip = work.model.outer_weights_used / shards, work.chip
-    words = head / work.stream
-    logits = 6 * min(tokens * words, chunk_logits("tpu" if chip.torus else "gpu", words))
+    vocab = head / work.stream
+    logits = 6 * min(tokens * vocab, chunk_logits("tpu" if chip.torus else "gpu", vocab))
     if choice.weight_shards > shards and head > most_gathered_weights(chip.need("memory_gib") / chip.devices):
         return logits + 8 * tokens * work.stream
-    return logits + (4 * (not work.model.lora) + work.bytes) * head + 3 * work.bytes * tokens * work.stream
+    gradient_bytes = 0 if work.model.lora else 4
+    return logits + (gradient_bytes + work.bytes) * head + 3 * work.bytes * tokens * work.stream

@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from ..configs import InputError, RunConfig
+from ..common.errors import InputError
+from ..common.plugins import is_plugin_name
+from ..configs import RunConfig
 from ..configs.mesh import AutoMesh
 from .chips import MOST_CHIPS, Chip
 from .cluster import Cluster, usual_clusters
@@ -98,8 +100,14 @@ class Question:
         plan |= totals_of(work, cluster, timing.seconds, self.tokens) if self.tokens else {}
         for key in ("days", "cost_usd") if self.tokens else ():
             plan[f"{key}_range"] = plan[key] and _range(plan[key], efficiency.error)
-        assumed = _ASSUMED * (cluster.islands > 1) + _ASSUMED_FOR_TOTALS * bool(self.tokens)
+        assumed = [*(_ASSUMED if cluster.domains > 1 else ()), *(_ASSUMED_FOR_TOTALS if self.tokens else ())]
         notes = self._notes(work, chip)
+        if base := work.model.base:
+            notes.append(
+                f"{work.model.family} is counted as a {base}. `meshrun compile` sees what it changes."
+            )
+        if is_plugin_name(name := work.config.optimizer.name):
+            notes.append(f"The state of {name} is counted as AdamW's. `meshrun compile` sees its real size.")
         saved = 1 - min(each.timing.seconds for each in estimates) / timing.seconds
         if saved >= 0.01 and any(each.rank < estimates[0].rank for each in estimates):
             notes.append(
@@ -118,7 +126,7 @@ class Question:
             "fits": memory.fits(chip),
             "mesh": dict(choice.mesh),
             "overrides": choice.overrides()
-            + [f"data.batch_size={data.batch_size}"] * (data != self.config.data),
+            + ([f"data.batch_size={data.batch_size}"] if data != self.config.data else []),
             "memory_gib": sum(memory) * chip.devices / GIB,
             "step_seconds": timing.seconds,
             "tokens_per_s_per_chip": data.tokens_per_step / timing.seconds / cluster.chips,

@@ -8,8 +8,9 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..configs import InputError, RunConfig
-from ..configs.families import OwnConfig
+from ..common.errors import InputError
+from ..configs import RunConfig
+from ..configs.families import CustomConfig
 from ..configs.fit import divisors
 from ..configs.mesh import AutoMesh, MeshConfig
 from ..configs.pipeline import Pipeline, plan_pipeline
@@ -54,7 +55,7 @@ def pipeline_for(config: RunConfig, mesh: MeshConfig, chip: Chip | None) -> Pipe
     step = config.step
     if not (pipeline := plan_pipeline(mesh, config.model.layers, config.data.batch_size, step)):
         return None
-    if not (chip and chip.memory_gib) or isinstance(config.model, OwnConfig):
+    if not (chip and chip.memory_gib) or isinstance(config.model, CustomConfig):
         return dataclasses.replace(
             pipeline, gather_once=not chip if step.gather_once is None else step.gather_once
         )
@@ -114,11 +115,11 @@ def with_layout(config: RunConfig, cluster: Cluster) -> RunConfig:
     raise does_not_fit(work, cluster)
 
 
-def layout_for_devices(config: RunConfig, kind: str, devices: int, islands: int) -> RunConfig:
+def layout_for_devices(config: RunConfig, kind: str, devices: int, domains: int) -> RunConfig:
     """`mesh: auto` for the devices that JAX has found. Unknown ones get the plainest mesh that divides."""
     if (chip := find_chip(kind)) and isinstance(config.mesh, AutoMesh) and devices % chip.devices == 0:
         with contextlib.suppress(InputError):  # An estimate is no reason to refuse: the compiler will tell.
-            return with_layout(config, Cluster(chip, devices // chip.devices, islands))
+            return with_layout(config, Cluster(chip, devices // chip.devices, domains))
     return config
 
 
@@ -175,6 +176,8 @@ def _gathering_once(work: Work, choice: Choice, chip: Chip) -> Choice:
 
 
 @functools.cache
-def _pipeline(stages: int, layers: int, rows: int, microbatches: int, rounds: int | None) -> Pipeline | None:
-    step = StepConfig(microbatches=microbatches, interleave=rounds)
+def _pipeline(
+    stages: int, layers: int, rows: int, microbatches: int, interleave: int | None
+) -> Pipeline | None:
+    step = StepConfig(microbatches=microbatches, interleave=interleave)
     return plan_pipeline(MeshConfig(stage=stages), layers, rows, step)

@@ -4,7 +4,7 @@ import itertools
 import math
 from dataclasses import dataclass
 
-from ..configs.errors import InputError
+from ..common.errors import InputError
 from .chips import Chip, catalogue, chip_named, parse_on
 
 _FLAT = [(1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16)]

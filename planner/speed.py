@@ -41,9 +41,9 @@ class Passes(NamedTuple):
 
 def recomputed(work: Work, remat: str) -> Passes:
     if remat in ("none", "dots"):
-        return Passes(0, 0, 0, 0.5 * (remat == "dots"))
-    # No gradient needs the result of a layer's last product.
-    return Passes(1, work.widenings / (work.widenings + 1), remat != "attention", 1)
+        return Passes(0, 0, 0, 0.5 if remat == "dots" else 0)
+    # No gradient needs the result of a layer's last matmul.
+    return Passes(1, work.widenings / (work.widenings + 1), 0 if remat == "attention" else 1, 1)
 
 
 def timing_of(
@@ -72,7 +72,7 @@ def timing_of(
     total = compute + memory + sum(exposed.values())
     idle = choice.pipeline.idle if choice.pipeline else 0
     bubble = (busy if weights_move_once else total) * idle / (1 - idle)
-    stragglers = total * efficiency.stragglers * math.log2(cluster.islands)
+    stragglers = total * efficiency.stragglers * math.log2(cluster.domains)
     pace = cluster.chip.pace
     exposed = {axis: seconds / pace for axis, seconds in exposed.items() if seconds}
     return Timing(compute / pace, memory / pace, exposed, bubble / pace, stragglers / pace)
@@ -80,7 +80,7 @@ def timing_of(
 
 def _passes(work: Work) -> float:
     """A forward pass and a backward one of twice its work, without the gradients of frozen weights."""
-    return 3 - bool(work.model.lora) + work.pairs
+    return (2 if work.model.lora else 3) + work.reference_passes
 
 
 def _compute_seconds(
@@ -103,12 +103,14 @@ def _compute_seconds(
         model.attention_weights * (passes + again.projections) + mlp * (passes + again.mlp)
     )
     filled = model.head_dim / math.ceil(model.head_dim / chip.matrix_side) / chip.matrix_side
-    # A fused kernel computes the scores again in the backward pass. Narrow heads waste half of its products.
-    attention = work.attention_products * (3.5 + work.pairs + again.attention) * (1 + 1 / filled) / 2
+    # A fused kernel computes the scores again in the backward pass. Narrow heads waste half of its matmuls.
+    attention = (
+        work.attention_matmuls * (3.5 + work.reference_passes + again.attention) * (1 + 1 / filled) / 2
+    )
     per_token = (
         blocks / quick + (passes * model.outer_weights_used + attention / efficiency.attention) / plain
     )
-    return 2 * work.tokens * per_token / (1e12 * cluster.chips * efficiency.of_products(chip))
+    return 2 * work.tokens * per_token / (1e12 * cluster.chips * efficiency.of_matmuls(chip))
 
 
 def _memory_seconds(
@@ -123,7 +125,7 @@ def _memory_seconds(
         + (work.widenings + 1) * work.hidden
         + routed
     )
-    scores = 0 if work.flash else 2 * work.attention_products / work.model.head_dim
+    scores = 0 if work.flash else 2 * work.attention_matmuls / work.model.head_dim
     logits = 4 * 3 * work.model.outer_weights_used / work.stream
     activations = efficiency.passes * (passes * (work.bytes * work.layers * width + scores) + logits)
 
@@ -133,9 +135,9 @@ def _memory_seconds(
     state = optimizer_bytes(work) * own / (choice.mesh.data if choice.shard_optimizer else 1)
     moved = activations * work.tokens / cluster.devices + weights + 2 * (state + 6 * work.trained * own)
     inputs = work.tokens * work.layers * work.stream * work.bytes / cluster.devices
-    offloaded = 2 * state * step.offload_optimizer + efficiency.in_background * 2 * inputs * (
-        choice.remat == "offload"
-    )
+    offloaded = 2 * state if step.offload_optimizer else 0
+    if choice.remat == "offload":
+        offloaded += efficiency.in_background * 2 * inputs
     return chip.devices * (moved / chip.need("memory_gb_per_s") + offloaded / chip.host_gb_per_s) / 1e9
 
 
@@ -144,7 +146,7 @@ def _collectives(
 ) -> tuple[dict[str, float], dict[str, float]]:
     """Seconds at the links' peak for each axis: those of activations, and those of weights and gradients."""
     mesh, spans, gather = choice.mesh, cluster.spans(choice.mesh), cluster.gather_seconds
-    layers, passes = work.layers / mesh.stage, 2 + again.projections + work.pairs
+    layers, passes = work.layers / mesh.stage, 2 + again.projections + work.reference_passes
     rows = choice.tokens(work) * work.bytes
     stream, calls = rows * work.stream, layers * choice.parts
 
@@ -158,7 +160,7 @@ def _collectives(
         routed = 2 * passes * layers * work.experts_per_token * stream * EXPERT_BUFFER_SLACK
         in_line["expert"] = cluster.all_to_all_seconds(routed, spans["expert"], 2 * passes * calls)
     if pipeline := choice.pipeline:
-        size = 2 * pipeline.rounds * stream / mesh.tensor
+        size = 2 * pipeline.virtual_stages * stream / mesh.tensor
         in_line["stage"] = cluster.send_seconds(size, spans["stage"], 2 * pipeline.ticks)
 
     times, trained = 1 if once else choice.parts, work.trained / work.parameters

@@ -6,11 +6,11 @@ import textwrap
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ..configs.tables import Table
+from ..common.tables import Table
 from .cluster import AXES
 from .question import Plan
 
-type Row = tuple[str, Callable[[Plan], Any], str]
+type TableRow = tuple[str, Callable[[Plan], Any], str]
 
 
 class Plans(list[Plan]):
@@ -41,7 +41,7 @@ class Plans(list[Plan]):
         return Table(["", *(plan["on"] for plan in self)], rows)
 
 
-def _rows(plans: list[Plan]) -> Iterator[Row]:
+def _rows(plans: list[Plan]) -> Iterator[TableRow]:
     def key(name: str) -> Callable[[Plan], Any]:
         return lambda plan: plan.get(name)
 
@@ -106,8 +106,8 @@ def _notes(plan: Plan) -> list[str]:
         for key, value in plan["assumptions"].items()
         if value is not None
     ]
-    dated = f"; the defaults are of {plan['prices_of']}" * ("days" in plan)
-    assumed = [f"Assumed, unless --assume says otherwise{dated}: {' '.join(figures)}"] * bool(figures)
+    dated = f"; the defaults are of {plan['prices_of']}" if "days" in plan else ""
+    assumed = [f"Assumed, unless --assume says otherwise{dated}: {' '.join(figures)}"] if figures else []
     return assumed + plan["notes"]
 
 

@@ -5,10 +5,11 @@ from typing import Any
 
 from .chips import Chip
 from .cluster import Cluster
-from .failures import best_interval
 from .layouts import Work
 from .memory import optimizer_bytes
 
+# Small jobs end for reasons other than their chips: preemption, a closed laptop.
+_LONGEST = 24 * 3600
 DAY, _HOURS_A_YEAR, _OWNED_YEARS = 86_400, 8_760, (3, 4, 5)
 
 
@@ -68,3 +69,14 @@ def _owning(chip: Chip, years: int, chip_hours: float) -> dict[str, Any]:
         "cost_usd": (standing + running) * chip_hours,
         "break_even_utilisation": standing / saving if saving > 0 else None,
     }
+
+
+def seconds_between_failures(chips: int, restarts: int = 0, seconds: float = 0) -> float:
+    """What the number of chips suggests, or the run's own record where that is worse."""
+    expected = min(Chip.model_fields["hours_between_failures"].default * 3600 / chips, _LONGEST)
+    return min(expected, seconds / restarts) if restarts else expected
+
+
+def best_interval(save_seconds: float, between_failures: float) -> float:
+    """Young's formula (1974): saving then costs as much time as failures do."""
+    return math.sqrt(2 * save_seconds * between_failures)

@@ -1,4 +1,4 @@
-"""The rules from logical axes, which models name, to mesh axes."""
+"""The rules from logical axes, which models name, to mesh axes. FSDP and tensor parallelism are these alone."""
 
 import functools
 import math
@@ -24,8 +24,9 @@ RULES: dict[str, tuple[str, ...]] = {
     "stream_width": ("tensor",),
 }
 
-# The residual stream. Between products `tensor` splits its length (arXiv:2205.05198), or else its width.
-STREAM: Axes = ("batch", "stream_length", "stream_width")
+# The residual stream. Between matmuls `tensor` splits its length, or else its width: sequence
+# parallelism (arXiv:2205.05198).
+RESIDUAL: Axes = ("batch", "stream_length", "stream_width")
 
 # Mesh axes that `spec` leaves out, because a `vmap` around the code has taken them.
 ignoring = jax.make_user_context(())
@@ -65,15 +66,15 @@ def constrain(x: Array, *axes: str | None) -> Array:
 
 
 def gathered(weight: Array, axes: Axes) -> Array:
-    """A weight as a product uses it. Left alone, the compiler may move the activations to it instead."""
+    """A weight as a matmul uses it. Left alone, the compiler may move the activations to it instead."""
     whole = tuple(None if axis == "embed" else axis for axis in axes)
     # The gradient is never wanted whole, so that its sum over the batch can be a reduce-scatter.
     return _constrain_apart(weight, forward=(axes, whole), backward=(axes,))
 
 
-def into_stream(y: Array) -> Array:
+def into_residual(y: Array) -> Array:
     """A matmul's result. Its gradient is gathered for both backward matmuls, or each reshards in its own way."""
-    return _constrain_apart(y, forward=(STREAM,), backward=(STREAM, ("batch", "length", None)))
+    return _constrain_apart(y, forward=(RESIDUAL,), backward=(RESIDUAL, ("batch", "length", None)))
 
 
 def _constrain_apart(x: Array, forward: tuple[Axes, ...], backward: tuple[Axes, ...]) -> Array:

@@ -10,7 +10,7 @@ import jax
 from jax.experimental import mesh_utils
 from jax.sharding import AbstractDevice, AbstractMesh, AxisType, Mesh, NamedSharding
 
-from ..configs.mesh import MeshConfig, across_islands
+from ..configs.mesh import MeshConfig, across_domains
 from .axes import Axes, spec
 
 
@@ -18,8 +18,8 @@ from .axes import Axes, spec
 class Layout:
     mesh: Mesh
     sizes: MeshConfig
-    # How much of each axis lies within a TPU slice or a GPU node, on the fast network.
-    island_shape: tuple[int, ...]
+    # How much of each axis lies within an interconnect domain: a TPU slice, or a GPU node.
+    domain_shape: tuple[int, ...]
     device: Any
     """Any one of the devices, to tell what kind they are."""
     at_hand: bool
@@ -28,32 +28,32 @@ class Layout:
     @classmethod
     def of(cls, sizes: MeshConfig, devices: Sequence[Any], at_hand: bool = True) -> "Layout":
         names, shape = zip(*sizes, strict=True)
-        islands = island_count(devices)
-        within = _within_an_island(shape, islands)
-        if islands == 1:
+        domains = domain_count(devices)
+        within = _within_a_domain(shape, domains)
+        if domains == 1:
             grid = mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True)
         else:
             grid = mesh_utils.create_hybrid_device_mesh(
-                within, across_islands(shape, islands), devices, allow_split_physical_axes=True
+                within, across_domains(shape, domains), devices, allow_split_physical_axes=True
             )
         # Automatic axes let a user's own model, and Optax, run with no annotation at all.
         mesh = Mesh(grid, names, axis_types=(AxisType.Auto,) * len(names))
         return cls(mesh, sizes, within, grid.flat[0], at_hand)
 
     @classmethod
-    def abstract(cls, sizes: MeshConfig, device: Any = None, islands: int = 1) -> "Layout":
+    def abstract(cls, sizes: MeshConfig, device: Any = None, domains: int = 1) -> "Layout":
         """Without devices. It tells how arrays would be split, and with one to stand for all, can lower a step."""
         names, shape = zip(*sizes, strict=True)
         kind = device and AbstractDevice(
             device.device_kind, getattr(device, "core_count", 1), device.platform
         )
         mesh: Any = AbstractMesh(shape, names, (AxisType.Auto,) * len(names), abstract_device=kind)
-        return cls(mesh, sizes, _within_an_island(shape, islands), device, at_hand=False)
+        return cls(mesh, sizes, _within_a_domain(shape, domains), device, at_hand=False)
 
     @property
     def slow_axes(self) -> tuple[str, ...]:
         return tuple(
-            name for (name, size), fast in zip(self.sizes, self.island_shape, strict=True) if size > fast
+            name for (name, size), fast in zip(self.sizes, self.domain_shape, strict=True) if size > fast
         )
 
     @property
@@ -66,12 +66,7 @@ class Layout:
         return jax.sharding.use_abstract_mesh(self.mesh.abstract_mesh)
 
     def jit(self, function: Callable[..., Any], **options: Any) -> Any:
-        @functools.wraps(function)
-        def on_layout(*args: Any) -> Any:
-            with self.tracing():
-                return function(*args)
-
-        return jax.jit(on_layout, **options)
+        return jit_on(self.mesh, function, **options)
 
     def sharding(
         self, axes: Axes = (), shape: tuple[int, ...] = (), spread: tuple[str, ...] = ()
@@ -86,9 +81,18 @@ class Layout:
         )
 
 
-def _within_an_island(shape: Sequence[int], islands: int) -> tuple[int, ...]:
-    return tuple(size // part for size, part in zip(shape, across_islands(shape, islands), strict=True))
+def jit_on(mesh: Mesh, function: Callable[..., Any], **options: Any) -> Any:
+    @functools.wraps(function)
+    def on_mesh(*args: Any) -> Any:
+        with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+            return function(*args)
+
+    return jax.jit(on_mesh, **options)
 
 
-def island_count(devices: Sequence[Any]) -> int:
+def _within_a_domain(shape: Sequence[int], domains: int) -> tuple[int, ...]:
+    return tuple(size // part for size, part in zip(shape, across_domains(shape, domains), strict=True))
+
+
+def domain_count(devices: Sequence[Any]) -> int:
     return len({getattr(device, "slice_index", 0) for device in devices})

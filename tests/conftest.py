@@ -1,5 +1,7 @@
 import contextlib
+import gc
 import os
+import sys
 
 import pytest
 
@@ -7,17 +9,18 @@ import pytest
 os.environ.update(
     JAX_PLATFORMS="cpu", TPU_SKIP_MDS_QUERY="1", NO_GCE_CHECK="true", AWS_EC2_METADATA_DISABLED="true"
 )
-# Compiling is nearly all that a tiny model costs, and this more than halves it.
+# Compiling is nearly all that a tiny model costs, and this more than halves it. The tests against
+# Transformers turn it back on.
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
+# Workers, their children and later runs share what has been compiled.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", os.path.join(sys.prefix, "compiled-for-tests"))
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
+gc.set_threshold(100_000)  # Tracing makes many objects, and little garbage.
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
-    import jax
-
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
-    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -33,7 +36,7 @@ def _empty_folder(tmp_path_factory, monkeypatch):
 
 
 def pytest_configure():
-    from meshrun.trainer.environment import configure_jax
+    from meshrun.runtime.environment import configure_jax
 
     configure_jax()
     import jax

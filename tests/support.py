@@ -13,13 +13,14 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from meshrun.configs import load_config
-from meshrun.models.blueprint import overlaid
+from meshrun.inference.load import load_weights, model_here
+from meshrun.inference.source import open_model
 from meshrun.models.context import Context
+from meshrun.models.sharded import ShardedModel
+from meshrun.models.trees import overlaid
 from meshrun.sharding.layout import Layout
-from meshrun.trainer.data.packing import pack
-from meshrun.trainer.program import Program
-from meshrun.trainer.saved_model import open_model
-from meshrun.trainer.trained import load_trained
+from meshrun.trainer.step import TrainStep
+from meshrun.trainer.tasks.language_modelling import pack
 
 ROOT = Path(__file__).parent.parent
 REFERENCES = ROOT / "tests/models/references"
@@ -32,15 +33,23 @@ TINY = [
     "run.steps=6",
     "log.every=1",
 ]
+SCALAR = ["model.family=tests.scalar:Level", "task.name=tests.scalar:Mean"]
+OPTIMISED = {"xla_backend_optimization_level": 3}
 
 
 def tiny(*overrides):
     return load_config("quickstart", [*TINY, *overrides])
 
 
-def program(*overrides, devices=1):
+def scalar(*overrides):
+    import tests.scalar  # noqa: F401  Or the config would ask a child process about it.
+
+    return tiny(*SCALAR, *overrides)
+
+
+def step_of(*overrides, devices=1):
     config = tiny("model.vocab_size=250", *overrides)
-    return Program(config, Layout.of(config.mesh_on(devices), jax.devices()[:devices]))
+    return TrainStep(ShardedModel(config, Layout.of(config.mesh_on(devices), jax.devices()[:devices])))
 
 
 def packed_batch(config, seed=0):
@@ -122,22 +131,22 @@ def tensors(folder):
     return {name: array for file in folder.glob("*.safetensors") for name, array in load_file(file).items()}
 
 
-def logits_of(program, weights, inputs):
+def logits_of(sharded, weights, inputs, **options):
     """Of tokens, or of images with their channels first."""
 
     def run(weights, inputs):
         positions = np.broadcast_to(np.arange(inputs.shape[1]), inputs.shape[:2])
-        model, context = program.blueprint.bind(weights), Context(positions, np.ones_like(positions))
+        model, context = sharded.definition.bind(weights), Context(positions, np.ones_like(positions))
         output = model(inputs.transpose(0, 2, 3, 1) if inputs.ndim == 4 else inputs, context)
         return model.logits(output[0]) if isinstance(output, tuple) else output
 
-    return np.asarray(program.jit(run)(weights, inputs))
+    return np.asarray(sharded.jit(run, **options)(weights, inputs))
 
 
 def opened(name, *overrides):
-    """A MODEL's program and all its weights."""
+    """A MODEL on the devices, and all its weights."""
     saved, config, _ = open_model(str(name), overrides)
-    ours, params, frozen = load_trained(saved, config)
+    params, frozen = load_weights(saved, ours := model_here(config))
     return ours, overlaid(frozen, params)
 
 

@@ -15,6 +15,8 @@ from meshrun.planner import plan
 from meshrun.trainer import layout, train
 from tests.support import ROOT, TINY, kept_steps, rows, wait_for
 
+pytestmark = pytest.mark.integration
+
 
 def executed(name, folder, monkeypatch):
     """The outputs of each code cell."""

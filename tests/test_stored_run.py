@@ -36,5 +36,5 @@ def test_a_lora_run_of_format_1_resumes_from_its_frozen_weights(tmp_path, monkey
 def test_a_finished_run_of_format_1_opens_in_a_notebook(tmp_path, monkeypatch):
     shutil.copytree(ROOT / "tests/stored/run-v1", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("meshrun.trainer.watch.audience.in_notebook", lambda: True)
+    monkeypatch.setattr("meshrun.trainer.monitor.logger.in_notebook", lambda: True)
     assert int(train(load_config("run/config.yaml", ["data.train=text.txt"])).state.step) == 2

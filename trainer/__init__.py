@@ -1,7 +1,7 @@
 """Training. Importing this package doesn't import JAX, so that bad input is refused at once."""
 
+from ..inference.sample import sample
+from .layout_table import layout
 from .run import Stopped, TrainResult, train
-from .sampling import sample
-from .weight_table import layout
 
 __all__ = ["Stopped", "TrainResult", "layout", "sample", "train"]

@@ -9,10 +9,11 @@ from contextlib import contextmanager
 import jax
 from jaxtyping import PyTree
 
-from ..configs import InputError
+from ..common.errors import InputError
+from ..models.sharded import ShardedModel
 from ..planner.memory import GIB
-from .placement import in_host_memory
-from .program import Program
+from ..sharding.placement import in_host_memory
+from .step import TrainStep
 
 _UNITS = {"K": 2**10, "M": 2**20, "G": 2**30, "T": 2**40}
 
@@ -29,12 +30,13 @@ def device_bytes(tree: PyTree) -> int:
     return sum(x.dtype.itemsize * math.prod(x.sharding.shard_shape(x.shape)) for x in arrays)
 
 
-def state_bytes(program: Program) -> dict[str, int]:
-    weights = device_bytes(program.state.params)
+def state_bytes(step: TrainStep) -> dict[str, int]:
+    state, _, frozen = step.arguments
+    weights = device_bytes(state.params)
     return {
-        "weights": weights + device_bytes(program.frozen),
+        "weights": weights + device_bytes(frozen),
         "gradients": weights,
-        "optimizer": device_bytes(program.state.opt_state),
+        "optimizer": device_bytes(state.opt_state),
     }
 
 
@@ -51,16 +53,16 @@ def bytes_wanted(error: BaseException) -> float | None:
     return match and float(match[1]) * _UNITS.get(match[2], 1)
 
 
-def explain_shortage(program: Program, wanted: float | None) -> str:
-    parts = state_bytes(program)
+def explain_shortage(step: TrainStep, wanted: float | None) -> str:
+    parts = state_bytes(step)
     state = sum(parts.values())
     text = "Each device holds " + ", ".join(f"{size / GIB:.2f} GiB of {name}" for name, size in parts.items())
     text += " state, and the activations."
     if wanted:
         text += f" XLA asked for {wanted / GIB:,.2f} GiB."
     for_state, for_activations = (
-        " or ".join(_state_remedies(program)),
-        " or ".join(_activation_remedies(program)),
+        " or ".join(_state_remedies(step.model)),
+        " or ".join(_activation_remedies(step.model)),
     )
     if wanted and wanted > 2 * state:
         return f"{text} Activations take the most: try {for_activations}."
@@ -68,7 +70,7 @@ def explain_shortage(program: Program, wanted: float | None) -> str:
 
 
 @contextmanager
-def explaining_shortage(program: Program) -> Iterator[None]:
+def explaining_shortage(step: TrainStep) -> Iterator[None]:
     """A config that doesn't fit is bad input: starting it again would only fail again."""
     try:
         yield
@@ -80,12 +82,12 @@ def explaining_shortage(program: Program) -> Iterator[None]:
                 f"Out of pinned host memory ({error!s:.200}). Offloading, and a pipeline's saves, need it. Use more "
                 "hosts, or raise XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB if you have set it."
             ) from error
-        raise InputError(f"Out of memory. {explain_shortage(program, bytes_wanted(error))}") from error
+        raise InputError(f"Out of memory. {explain_shortage(step, bytes_wanted(error))}") from error
 
 
-def _state_remedies(program: Program) -> Iterator[str]:
-    config = program.config
-    if program.layout.sizes.data > 1:
+def _state_remedies(model: ShardedModel) -> Iterator[str]:
+    config = model.config
+    if model.layout.sizes.data > 1:
         yield "moving devices from mesh.data to mesh.fsdp"
         if not config.step.shard_optimizer:
             yield "step.shard_optimizer=true"
@@ -97,13 +99,13 @@ def _state_remedies(program: Program) -> Iterator[str]:
         yield "optimizer.name=adafactor"
 
 
-def _activation_remedies(program: Program) -> Iterator[str]:
-    step, sizes = program.config.step, program.layout.sizes
-    rows = program.config.data.batch_size // (sizes.batch_shards * step.microbatches)
+def _activation_remedies(model: ShardedModel) -> Iterator[str]:
+    step, sizes = model.config.step, model.layout.sizes
+    rows = model.config.data.batch_size // (sizes.batch_shards * step.microbatches)
     if step.remat != "offload":
         yield f"step.remat={'offload' if step.remat == 'full' else 'full'}"
-    if program.compute.pipeline and program.compute.pipeline.gather_once and sizes.fsdp > 1:
+    if model.compute.pipeline and model.compute.pipeline.gather_once and sizes.fsdp > 1:
         yield "step.gather_once=false"
-    if rows > 1 and not program.compute.pipeline:
+    if rows > 1 and not model.compute.pipeline:
         yield f"step.microbatches={step.microbatches * next(n for n in range(2, rows + 1) if rows % n == 0)}"
     yield "a larger mesh.context or mesh.tensor"

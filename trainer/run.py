@@ -1,19 +1,21 @@
 """The way in: from a config to a finished run."""
 
 import contextlib
+import dataclasses
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
+from ..common.errors import Explained
+from ..common.process import library_call
+from ..common.tables import Table
 from ..configs import RunConfig
-from ..configs.errors import Explained
 from ..configs.loading import require_config
-from ..configs.tables import Table
 from ..journal import RunFolder
-from ..journal.claim import Claim
 from ..journal.lines import Row
-from . import hosts, joining
-from .start import plan_start
+from ..journal.lock import RunLock
+from ..runtime import distributed, hosts
+from .plan import plan_run
 
 if TYPE_CHECKING:
     from .state import TrainState
@@ -53,6 +55,7 @@ class Stopped(Explained):
     """A signal stopped the run after it had saved. Calling `train` again carries on."""
 
 
+@library_call()
 def train(config: RunConfig, callback: Callable[[Row], object] | None = None) -> TrainResult:
     """Trains until `run.steps`, resuming if `run.dir` already holds the run.
 
@@ -65,23 +68,24 @@ def train(config: RunConfig, callback: Callable[[Row], object] | None = None) ->
 def train_since(
     config: RunConfig, began: float, callback: Callable[[Row], object] | None = None
 ) -> "TrainState":
-    joining.join()
-    with contextlib.ExitStack() as stack:
+    distributed.join()
+    with contextlib.ExitStack() as services:
         with hosts.leader_first("data"):
-            start, claim = plan_start(config), None
+            plan, lock = plan_run(config), None
             if hosts.is_leader():
-                claim = stack.enter_context(Claim(start.folder, _HANDOVER_SECONDS * hosts.launched()))
-                if start.kept != start.folder.checkpoint_steps():  # The job before this one was still saving.
-                    start = plan_start(config)
-        hosts.check_shared(start.folder)
+                patience = _HANDOVER_SECONDS if hosts.launched() else 0
+                lock = services.enter_context(RunLock(plan.folder, patience, hosts.may_exit()))
+                if plan.kept != plan.folder.checkpoint_steps():  # The job before this one was still saving.
+                    plan = dataclasses.replace(plan_run(config), folder=plan.folder)
+        hosts.check_shared(plan.folder)
 
-        from .attempt import Attempt
+        from .trainer import Trainer
 
-        attempt = Attempt(start, claim, began, callback)
-        state = attempt.run()
-    if attempt.callback_error:
-        raise attempt.callback_error
+        trainer = Trainer(plan, services, lock, began, callback)
+        state = trainer.train()
+    if trainer.callback_error:
+        raise trainer.callback_error
     if (step := int(state.step)) < config.run.steps:
-        raise Stopped(f"Saved step {step} in {start.folder.path}. The same command carries on from there.")
+        raise Stopped(f"Saved step {step} in {plan.folder.path}. The same command carries on from there.")
     hosts.barrier("journal closed")
     return state

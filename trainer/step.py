@@ -1,163 +1,137 @@
-"""The mathematics of a step, as pure functions."""
+"""One training step, as a pure function of the state and a batch."""
 
-from collections.abc import Callable
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, Key, PyTree
+from jaxtyping import Array, PyTree
 
-from ..configs import RunConfig
-from ..models.blueprint import Blueprint, Params, overlaid, select
-from ..models.context import Compute
-from ..models.lora import is_trained
-from ..sharding.axes import constrain, rows_first, split_rows
-from ..sharding.replicas import per_replica, replica_axes
-from .loss_scale import LossScale
-from .offload import weight_by_weight
-from .optimizers import make_optimizer
-from .recovery.health import Health
-from .schedules import make_schedule
-from .state import TrainState
-from .tasks import Batch, Loss, make_task
+from ..checkpointing.weights import imported
+from ..common.plugins import is_plugin_name
+from ..models.sharded import ShardedModel
+from ..models.trees import Params
+from ..runtime.xla_options import compiler_options
+from ..sharding.placement import Placement, live_shapes, shardings, stored_shapes
+from .objective import Objective
+from .optim.offload import Update, weight_by_weight
+from .optim.optimizers import make_optimizer, state_axes
+from .optim.schedules import make_schedule
+from .recovery.loss_spikes import LossStats
+from .state import LossScale, TrainState
+from .tasks import Batch
 
 type Metrics = dict[str, Array]
 
-_WEIGHTS_STREAM, _DROPOUT_STREAM = range(2)
 
+class TrainStep:
+    """Built from the config and the layout alone. Nothing is allocated until it is asked for a state."""
 
-class Step:
-    def __init__(self, config: RunConfig, compute: Compute) -> None:
-        self.config = config
-        self.blueprint = Blueprint(config.model)
-        self.task = make_task(config, compute)
-        self.axes = self.blueprint.trained(self.blueprint.axes)
-        self.optimizer = make_optimizer(config.optimizer, self.axes)
-        self.schedule = make_schedule(config.optimizer, config.run.steps)
-        # A pipeline splits the batch itself.
-        self._parts = 1 if compute.pipeline else config.step.microbatches
-        self._scales_loss = compute.dtype == jnp.float16
-        self._on_cpu = compute.platform == "cpu"
-
-    def first_weights(self, given: Params) -> Params:
-        """Random wherever none is given."""
-        return overlaid(self.blueprint.initialise(self._key(_WEIGHTS_STREAM)), given or {})
-
-    def frozen(self, weights: PyTree) -> PyTree:
-        """Those that the adapters sit on, or a copy of all for the task to compare with."""
-        if self.config.model.lora:
-            return select(weights, lambda path: not is_trained(path))
-        return weights if self.task.needs_reference else {}
-
-    def state_of(self, params: Params) -> TrainState:
-        return TrainState(
-            jnp.int32(0), params, self.optimizer.init(params), Health.first(), LossScale.first()
+    def __init__(self, model: ShardedModel) -> None:
+        self.model, self.config, self.objective = model, model.config, Objective(model)
+        self.schedule = make_schedule(self.config.optimizer, self.config.run.steps)
+        self.optimizer = make_optimizer(model, self.schedule)
+        self.placements: Any = self._place_state()
+        self.frozen_placements: Any = self._frozen(model.placements)
+        self.state_shapes: TrainState = live_shapes(self.placements)
+        self.arguments = self.state_shapes, self.objective.batch_shapes, live_shapes(self.frozen_placements)
+        """Abstract ones, to compile `jitted` with."""
+        self.initialise = model.jit(self._initialise, out_shardings=shardings(self.state_shapes))
+        self.compiler_options = compiler_options(model.layout.device, model.layout.mesh.size)
+        self.jitted = model.jit(
+            self.train_step,
+            out_shardings=(shardings(self.state_shapes), model.layout.sharding()),
+            donate_argnums=0,
+            compiler_options=self.compiler_options,
         )
 
-    def gradients(
-        self, params: Params, batch: Batch, step: Array, scale: Any = 1.0, frozen: Params = None
-    ) -> tuple[Loss, Params]:
-        """The summed loss of a batch, and the gradient of its mean. `scale` applies only on the way."""
-        step_key = jax.random.fold_in(self._key(_DROPOUT_STREAM), step)
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(step_key, jnp.arange(self.config.data.batch_size))
-
-        def objective(params: Params, rows: Batch, keys: Array) -> tuple[Array, Loss]:
-            loss = self.task.loss(self.blueprint.bind(params, frozen), rows, keys)
-            return scale * loss.objective, loss
-
-        def differentiate(rows: Batch, keys: Array) -> tuple[Loss, Params]:
-            gradients, loss = jax.grad(objective, has_aux=True)(
-                params, self._with_reference(rows, params, frozen), keys
-            )
-            return loss, jax.tree.map(lambda g, axes: constrain(g, *axes), gradients, self.axes)
-
-        def accumulate(rows: tuple[Batch, Array]) -> tuple[Loss, Params]:
-            return _accumulate(differentiate, self._parts, *rows)
-
-        if self._parts > 1 and (names := replica_axes("data")):
-            loss, gradients = jax.tree.map(lambda x: x.sum(0), per_replica(accumulate, names, (batch, keys)))
-        else:
-            loss, gradients = accumulate((batch, keys))
-        return loss, optax.tree.scale(1 / (scale * _nonzero(loss.weight)), gradients)
-
-    def train(
-        self, state: TrainState, batch: Batch, frozen: Params, places: Any
+    def train_step(
+        self, state: TrainState, batch: Batch, frozen: Params = None
     ) -> tuple[TrainState, Metrics]:
+        config, scales_loss = self.config, self.model.compute.dtype == jnp.float16
         # The objective is a sum, so the scale that suits a mean is divided by about the number of its terms.
-        scale = state.loss_scale.value / self.config.data.tokens_per_step if self._scales_loss else 1.0
-        loss, gradients = self.gradients(state.params, batch, state.step, scale, frozen)
+        scale = state.loss_scale.value / config.data.tokens_per_step if scales_loss else 1.0
+        loss, gradients = self.objective.gradients(state.params, batch, state.step, scale, frozen)
         with jax.named_scope("optimizer"):
             norm = optax.tree.norm(gradients)
-        rate = jnp.asarray(self.schedule(state.step), jnp.float32)
+        learning_rate = jnp.asarray(self.schedule(state.step), jnp.float32)
+
+        def mean_loss(params: Params) -> Array:
+            return self.objective.loss(params, batch, frozen, state.step).objective / loss.divisor
 
         @jax.named_scope("optimizer")
         def update(params: Params, opt_state: optax.OptState) -> tuple[Params, optax.OptState]:
-            limit = self.config.optimizer.clip_norm
+            limit = config.optimizer.clip_norm
             clipped = optax.tree.scale(limit / jnp.maximum(norm, limit), gradients) if limit else gradients
-            direction, opt_state = self.optimizer.update(clipped, opt_state, params)
-            return optax.tree.add_scale(params, -rate, direction), opt_state
+            extras = {"value": loss.objective / loss.divisor, "grad": gradients, "value_fn": mean_loss}
+            updates, opt_state = self.optimizer.update(
+                clipped, opt_state, params, learning_rate=learning_rate, **extras
+            )
+            return optax.apply_updates(params, updates), opt_state
 
-        sound = jnp.isfinite(norm) & jnp.isfinite(loss.total)
+        finite = jnp.isfinite(norm) & jnp.isfinite(loss.total)
+        params, opt_state = self._update_if(finite, update, state)
 
+        metrics = {name: total / loss.divisor for name, total in {"loss": loss.total, **loss.metrics}.items()}
+        metrics |= {"grad_norm": norm, "lr": learning_rate}
+        loss_scale = state.loss_scale
+        if scales_loss:
+            metrics["loss_scale"], loss_scale = loss_scale.value, loss_scale.after(overflowed=~finite)
+            # An overflow that a smaller scale will cure is routine, and no sign of a diverging run.
+            finite |= jnp.isfinite(loss.total) & (state.loss_scale.value > 1)
+        new_mixture = jnp.isin(state.step, jnp.array([start for start, _ in config.data.phases()]))
+        step = state.step + 1
+        stats = state.health.forgetting(new_mixture).after(step, metrics["loss"], finite, config.recovery)
+        return TrainState(step, params, opt_state, stats, loss_scale), metrics
+
+    def initial_state(self) -> TrainState:
+        return self.initialise(imported(self.model, self.model.trained))
+
+    def initial_frozen(self) -> Params:
+        """In their stored form."""
+        initialise = self.model.jit(
+            lambda given: self._frozen(self.objective.initial_weights(given)),
+            out_shardings=shardings(stored_shapes(self.frozen_placements)),
+        )
+        return initialise(imported(self.model, self.frozen_placements))
+
+    def compile(self) -> jax.stages.Compiled:
+        return self.jitted.lower(*self.arguments).compile()
+
+    def _initialise(self, given: Params = None) -> TrainState:
+        state = self._state_of(self.model.definition.trained(self.objective.initial_weights(given)))
+        return jax.tree.map(Placement.to_live, self.placements, state)
+
+    def _update_if(self, finite: Array, update: Update, state: TrainState) -> tuple[Params, optax.OptState]:
         def guarded(*before: Any) -> Any:
-            return optax.tree.where(sound, update(*before), before)
+            return optax.tree.where(finite, update(*before), before)
 
         if self.config.step.offload_optimizer:
-            params, opt_state = weight_by_weight(
-                guarded, state.params, state.opt_state, places.opt_state, sound
-            )
-        elif self._on_cpu:
-            params, opt_state = jax.lax.cond(sound, update, lambda *same: same, state.params, state.opt_state)
-        else:  # A branch would make the host wait for a GPU in every step.
-            params, opt_state = guarded(state.params, state.opt_state)
+            return weight_by_weight(guarded, state.params, state.opt_state, self.placements.opt_state, finite)
+        if self.model.compute.platform == "cpu":
+            return jax.lax.cond(finite, update, lambda *same: same, state.params, state.opt_state)
+        return guarded(
+            state.params, state.opt_state
+        )  # A branch would make the host wait for a GPU in every step.
 
-        sums = {"loss": loss.total, **loss.metrics}
-        metrics = {name: total / _nonzero(loss.weight) for name, total in sums.items()} | {
-            "grad_norm": norm,
-            "lr": rate,
-        }
-        loss_scale = state.loss_scale
-        if self._scales_loss:
-            metrics["loss_scale"] = loss_scale.value
-            # An overflow that a smaller scale will cure is routine, and no sign of a diverging run.
-            sound, loss_scale = (
-                sound | (jnp.isfinite(loss.total) & (loss_scale.value > 1)),
-                loss_scale.after(~sound),
-            )
-        new_mixture = jnp.isin(state.step, jnp.array([start for start, _ in self.config.data.phases()]))
-        step = state.step + 1
-        health = state.health.forgetting(new_mixture).after(
-            step, metrics["loss"], sound, self.config.recovery
+    def _frozen(self, tree: PyTree) -> PyTree:
+        return self.model.definition.frozen(tree, self.objective.task.needs_reference)
+
+    def _state_of(self, params: Params) -> TrainState:
+        return TrainState(
+            jnp.int32(0), params, self.optimizer.init(params), LossStats.first(), LossScale.first()
         )
-        return TrainState(step, params, opt_state, health, loss_scale), metrics
 
-    def evaluate(self, params: Params, batch: Batch, frozen: Params = None) -> Loss:
-        def loss(rows: Batch) -> Loss:
-            model = self.blueprint.bind(params, frozen)
-            return self.task.loss(model, self._with_reference(rows, params, frozen), None)
-
-        return _accumulate(loss, self._parts, batch)
-
-    def _with_reference(self, rows: Batch, params: Params, frozen: Params) -> Batch:
-        if not self.task.needs_reference:
-            return rows
-        idle_adapters = optax.tree.zeros_like(params) if self.config.model.lora else {}
-        return self.task.with_reference(self.blueprint.bind(idle_adapters, frozen), rows)
-
-    def _key(self, stream: int) -> Key[Array, ""]:
-        return jax.random.fold_in(jax.random.key(self.config.run.seed), stream)
-
-
-def _accumulate[T](function: Callable[..., T], microbatches: int, *rows: PyTree) -> T:
-    """The sum of `function` over equal parts of the rows."""
-    if microbatches == 1:
-        return function(*rows)
-    parts = jax.tree.map(lambda x: constrain(split_rows(x, microbatches), None, *rows_first(x)), rows)
-    function = jax.jit(function)  # Traced once, for its shapes and for the loop.
-    zeros = optax.tree.zeros_like(jax.eval_shape(function, *jax.tree.map(lambda x: x[0], parts)))
-    return jax.lax.scan(lambda total, part: (optax.tree.add(total, function(*part)), None), zeros, parts)[0]
-
-
-def _nonzero(weight: Array) -> Array:
-    return jnp.where(weight > 0, weight, 1)
+    def _place_state(self) -> Any:
+        model, definition = self.model, self.model.definition
+        shapes = jax.eval_shape(self._state_of, definition.trained(definition.shapes))
+        opt_state = model.place(
+            shapes.opt_state,
+            state_axes(shapes.opt_state, shapes.params, definition.trained(definition.axes)),
+            zero=self.config.step.shard_optimizer,
+            host=self.config.step.offload_optimizer,
+            natural_order=is_plugin_name(self.config.optimizer.name),
+        )
+        replicated = model.place(shapes, jax.tree.map(lambda array: (None,) * array.ndim, shapes))
+        return dataclasses.replace(replicated, params=model.trained, opt_state=opt_state)

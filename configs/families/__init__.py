@@ -1,13 +1,16 @@
-"""One shape description for each family. `models/` has a file of the same name."""
+"""One shape description for each family. `models/families/` has a file of the same name."""
 
-from ..imports import is_class_name
+from collections.abc import Mapping
+from typing import Any
+
+from ...common.plugins import is_plugin_name
 from ..model import ModelConfig
 from .bert import BertConfig
+from .custom import CustomConfig
 from .gemma import Gemma2Config, Gemma3Config
 from .gpt2 import GPT2Config
 from .llama import LlamaConfig, MistralConfig
 from .mixtral import MixtralConfig
-from .own import OwnConfig
 from .qwen import Qwen2Config, Qwen3Config, Qwen3MoeConfig
 from .vit import ViTConfig
 
@@ -26,7 +29,12 @@ FAMILIES: dict[str, type[ModelConfig]] = {
 }
 
 
-def family_of(name: str) -> type[ModelConfig]:
-    if name not in FAMILIES and not is_class_name(name):
+OwnConfig = CustomConfig  # As released.
+
+
+def family_of(keys: Mapping[str, Any]) -> type[ModelConfig]:
+    """The schema of a `model` section."""
+    name = str(keys.get("base") or keys.get("family", "llama"))
+    if name not in FAMILIES and not is_plugin_name(name):
         raise ValueError(f"model.family={name} is unknown. Use one of {', '.join(FAMILIES)}, or module:Class")
-    return FAMILIES.get(name, OwnConfig)
+    return FAMILIES.get(name, CustomConfig)

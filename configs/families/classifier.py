@@ -20,20 +20,24 @@ class ClassifierConfig(ModelConfig):
         return False
 
     @classmethod
-    def from_hub(cls, theirs: dict[str, Any]) -> dict[str, Any]:
-        if (problem := theirs.pop("problem_type", None)) not in (None, "single_label_classification"):
+    def from_hub(cls, hf_config: dict[str, Any]) -> dict[str, Any]:
+        if (problem := hf_config.pop("problem_type", None)) not in (None, "single_label_classification"):
             raise ValueError(f"problem_type={problem!r}")
-        names = theirs.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
-        classifies = any("Classification" in each for each in theirs.get("architectures") or ())
-        return super().from_hub(theirs) | {"labels": [names[n] for n in sorted(names, key=int)] * classifies}
+        names = hf_config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
+        classifies = any("Classification" in each for each in hf_config.get("architectures") or ())
+        labels = [names[n] for n in sorted(names, key=int)] if classifies else []
+        return super().from_hub(hf_config) | {"labels": labels}
 
     def to_hub(self) -> dict[str, Any]:
-        theirs = super().to_hub() | {"hidden_dropout_prob": self.dropout, "attention_probs_dropout_prob": 0.0}
+        hf_config = super().to_hub() | {
+            "hidden_dropout_prob": self.dropout,
+            "attention_probs_dropout_prob": 0.0,
+        }
         if self.labels:
-            theirs["architectures"] = [each for each in self.hub.architectures if "Classification" in each]
-            theirs["id2label"] = {str(number): name for number, name in enumerate(self.labels)}
-            theirs["label2id"] = {name: number for number, name in enumerate(self.labels)}
-        return theirs
+            hf_config["architectures"] = [each for each in self.hub.architectures if "Classification" in each]
+            hf_config["id2label"] = {str(number): name for number, name in enumerate(self.labels)}
+            hf_config["label2id"] = {name: number for number, name in enumerate(self.labels)}
+        return hf_config
 
 
 class ImageConfig(ClassifierConfig):

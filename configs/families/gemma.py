@@ -54,12 +54,12 @@ class Gemma2Config(LlamaConfig):
         return self
 
     @classmethod
-    def from_hub(cls, theirs: dict[str, Any]) -> dict[str, Any]:
-        theirs.pop("sliding_window_size", None)  # An older name, always beside the newer.
-        types, every = theirs.pop("layer_types", None), theirs.pop("sliding_window_pattern", None)
-        ours, every = super().from_hub(theirs), every or cls.full_attention_every
-        full = full_layers(types) if types else list(range(every - 1, ours["layers"], every))
-        return ours | {"full_attention_layers": full}
+    def from_hub(cls, hf_config: dict[str, Any]) -> dict[str, Any]:
+        hf_config.pop("sliding_window_size", None)  # An older name, always beside the newer.
+        types, every = hf_config.pop("layer_types", None), hf_config.pop("sliding_window_pattern", None)
+        keys, every = super().from_hub(hf_config), every or cls.full_attention_every
+        full = full_layers(types) if types else list(range(every - 1, keys["layers"], every))
+        return keys | {"full_attention_layers": full}
 
     def to_hub(self) -> dict[str, Any]:
         scale = int(self.query_scale_dim) if self.query_scale_dim.is_integer() else self.query_scale_dim
@@ -90,17 +90,17 @@ class Gemma3Config(Gemma2Config):
     """As in Gemma 2."""
 
     @classmethod
-    def from_hub(cls, theirs: dict[str, Any]) -> dict[str, Any]:
-        by_layer_type = dict(theirs.pop("rope_parameters", None) or {})
-        theirs["rope_parameters"] = by_layer_type.pop("full_attention", None)
+    def from_hub(cls, hf_config: dict[str, Any]) -> dict[str, Any]:
+        by_layer_type = dict(hf_config.pop("rope_parameters", None) or {})
+        hf_config["rope_parameters"] = by_layer_type.pop("full_attention", None)
         local = dict(by_layer_type.pop("sliding_attention", None) or {})
         if theta := local.pop("rope_theta", None):
-            theirs["rope_local_base_freq"] = theta
+            hf_config["rope_local_base_freq"] = theta
         if by_layer_type or local not in ({}, {"rope_type": "default"}):
             raise ValueError(f"RoPE with {by_layer_type or local}")
-        return super().from_hub(theirs)
+        return super().from_hub(hf_config)
 
     def to_hub(self) -> dict[str, Any]:
-        theirs, local = super().to_hub(), {"rope_type": "default", "rope_theta": self.local_rope_theta}
-        both = {"full_attention": theirs["rope_parameters"], "sliding_attention": local}
-        return theirs | {"rope_parameters": both}
+        hf_config, local = super().to_hub(), {"rope_type": "default", "rope_theta": self.local_rope_theta}
+        both = {"full_attention": hf_config["rope_parameters"], "sliding_attention": local}
+        return hf_config | {"rope_parameters": both}

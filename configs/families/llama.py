@@ -78,16 +78,22 @@ class LlamaConfig(ModelConfig):
 
     @property
     def vector_weights(self) -> int:
-        qkv = (self.attention_bias or self.qkv_bias) * self.head_dim * (self.heads + 2 * self.kv_heads)
-        biases = qkv + self.attention_bias * self.d_model + self.mlp_bias * (2 * self.mlp_dim + self.d_model)
-        norms = self.norms_in_a_block * self.d_model + self.head_norms * 2 * self.head_dim
-        return self.layers * (biases + norms) + self.d_model
+        vectors = self.norms_in_a_block * self.d_model
+        if self.attention_bias or self.qkv_bias:
+            vectors += self.head_dim * (self.heads + 2 * self.kv_heads)
+        if self.attention_bias:
+            vectors += self.d_model
+        if self.mlp_bias:
+            vectors += 2 * self.mlp_dim + self.d_model
+        if self.head_norms:
+            vectors += 2 * self.head_dim
+        return self.layers * vectors + self.d_model
 
     @classmethod
-    def from_hub(cls, theirs: dict[str, Any]) -> dict[str, Any]:
+    def from_hub(cls, hf_config: dict[str, Any]) -> dict[str, Any]:
         # Transformers 4 has two keys for the rotation, and 5 has one.
-        rope = {"rope_theta": theirs.pop("rope_theta", None) or 10_000.0}
-        rope |= (theirs.pop("rope_scaling", None) or {}) | (theirs.pop("rope_parameters", None) or {})
+        rope = {"rope_theta": hf_config.pop("rope_theta", None) or 10_000.0}
+        rope |= (hf_config.pop("rope_scaling", None) or {}) | (hf_config.pop("rope_parameters", None) or {})
         old_name = rope.pop("type", "default")
         kind, theta = rope.pop("rope_type", old_name), rope.pop("rope_theta")
         if kind not in ("default", "linear", "llama3"):
@@ -95,7 +101,7 @@ class LlamaConfig(ModelConfig):
         if rope.pop("partial_rotary_factor", 1) != 1 or rope.keys() - _SCALING:
             raise ValueError(f"RoPE with {min(rope.keys() - _SCALING, default='partial_rotary_factor')}")
         scaling = None if kind == "default" else {"rope_type": kind, **rope}
-        return super().from_hub(theirs) | {"rope_theta": theta, "rope_scaling": scaling}
+        return super().from_hub(hf_config) | {"rope_theta": theta, "rope_scaling": scaling}
 
     def to_hub(self) -> dict[str, Any]:
         scaling = self.rope_scaling and self.rope_scaling.model_dump()

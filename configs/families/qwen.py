@@ -17,15 +17,15 @@ class Qwen2Config(LlamaConfig):
     family: str = "qwen2"
 
     @classmethod
-    def from_hub(cls, theirs: dict[str, Any]) -> dict[str, Any]:
+    def from_hub(cls, hf_config: dict[str, Any]) -> dict[str, Any]:
         window, first, types = (
-            theirs.pop(k, None) for k in ("sliding_window", "max_window_layers", "layer_types")
+            hf_config.pop(k, None) for k in ("sliding_window", "max_window_layers", "layer_types")
         )
-        ours = super().from_hub(theirs)
-        if not (theirs.pop("use_sliding_window", False) and window):
-            return ours
-        full = full_layers(types) if types else list(range(min(first, ours["layers"])))
-        return ours | {"sliding_window": window, "full_attention_layers": full}
+        keys = super().from_hub(hf_config)
+        if not (hf_config.pop("use_sliding_window", False) and window):
+            return keys
+        full = full_layers(types) if types else list(range(min(first, keys["layers"])))
+        return keys | {"sliding_window": window, "full_attention_layers": full}
 
     def to_hub(self) -> dict[str, Any]:
         window = {"use_sliding_window": bool(self.sliding_window), "sliding_window": self.sliding_window}
@@ -63,15 +63,15 @@ class Qwen3MoeConfig(MixtralConfig):
     family: str = "qwen3_moe"
 
     @classmethod
-    def from_hub(cls, theirs: dict[str, Any]) -> dict[str, Any]:
-        if "num_local_experts" in theirs:
-            theirs["num_experts"] = theirs.pop("num_local_experts")
+    def from_hub(cls, hf_config: dict[str, Any]) -> dict[str, Any]:
+        if "num_local_experts" in hf_config:
+            hf_config["num_experts"] = hf_config.pop("num_local_experts")
         # Transformers reads the last two only for layers without experts, or not at all.
         window, *_ = (
-            theirs.pop(k, None) for k in ("sliding_window", "intermediate_size", "max_window_layers")
+            hf_config.pop(k, None) for k in ("sliding_window", "intermediate_size", "max_window_layers")
         )
-        used = theirs.pop("use_sliding_window", False)
-        return super().from_hub(theirs) | {"sliding_window": window if used else None}
+        used = hf_config.pop("use_sliding_window", False)
+        return super().from_hub(hf_config) | {"sliding_window": window if used else None}
 
     def to_hub(self) -> dict[str, Any]:
         window = {"use_sliding_window": bool(self.sliding_window), "sliding_window": self.sliding_window}

@@ -54,7 +54,7 @@ class ViTConfig(ImageConfig):
 
     @property
     def vector_weights(self) -> int:
-        absent = (not self.qkv_bias) * self.layers * self.head_dim * (self.heads + 2 * self.kv_heads)
+        absent = 0 if self.qkv_bias else self.layers * self.head_dim * (self.heads + 2 * self.kv_heads)
         return (
             self.biases_and_layer_norms - absent + (self.fixed_length + 2) * self.d_model + len(self.labels)
         )

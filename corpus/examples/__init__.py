@@ -1,7 +1,7 @@
 """Records to rows of a fixed width, for the tasks that don't read one stream of text."""
 
+from ...common.plugins import import_plugin, is_plugin_name
 from ...configs import RunConfig
-from ...configs.imports import import_class, is_class_name
 from .base import Examples
 from .conversations import Conversations, Preferences
 from .labelled import Images, LabelledTexts, has_images
@@ -11,7 +11,7 @@ __all__ = ["Examples", "examples_class"]
 
 def examples_class(config: RunConfig) -> type[Examples] | None:
     name = config.task.name
-    reads = import_class(name, "task.name").reads if is_class_name(name) else name
+    reads = import_plugin(name, "task.name").reads if is_plugin_name(name) else name
     if not isinstance(reads, str):
         return reads
     labelled = Images if has_images(config) else LabelledTexts

@@ -49,6 +49,8 @@ class Examples(ABC):
     def report(self, counts: Counter[str]) -> str:
         length = f"data.seq_len={self.config.data.seq_len}"
         parts = [f"{counts['examples']:,} examples from {counts['records']:,} records"]
-        parts += [f"{counts['truncated']:,} truncated to {length}"] * bool(counts["truncated"])
-        parts += [f"{counts['dropped']:,} dropped with no target within {length}"] * bool(counts["dropped"])
+        if counts["truncated"]:
+            parts.append(f"{counts['truncated']:,} truncated to {length}")
+        if counts["dropped"]:
+            parts.append(f"{counts['dropped']:,} dropped with no target within {length}")
         return ", ".join(parts)

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ...configs import InputError, RunConfig
+from ...common.errors import InputError
+from ...common.paths import as_path
+from ...configs import RunConfig
 from ...configs.data import Source
-from ...configs.paths import as_path
 from ..chat import PLAIN_TEMPLATE, Chat, Marked, Message, checked_messages, mark
 from ..readers import Record
 from ..tokenizer import Tokenizer
@@ -130,7 +131,7 @@ class Preferences(Conversations):
 
 def _as_messages(value: Any, role: str, field: str) -> list[Message]:
     return (
-        [{"role": role, "content": value}] * bool(value)
+        ([{"role": role, "content": value}] if value else [])
         if isinstance(value, str)
         else checked_messages(value, field)
     )
@@ -138,3 +139,16 @@ def _as_messages(value: Any, role: str, field: str) -> list[Message]:
 
 def _lacks(wanted: str, record: Record) -> str:
     return f"the record needs {wanted}, but has {', '.join(map(repr, list(record)[:20])):.400}. Rename its fields."
+
+
+def unpack(cells: Ids) -> dict[str, np.ndarray]:
+    """Stored rows as the arrays of a batch."""
+    tokens, kinds = np.divmod(cells, KINDS)
+    index, first = np.arange(cells.shape[-1], dtype=np.int32), kinds == FIRST
+    return {
+        "tokens": tokens,
+        "targets": np.roll(tokens, -1, -1),
+        "weights": (np.roll(kinds, -1, -1) == TRAINED).astype(np.float32),
+        "positions": index - np.maximum.accumulate(first * index, axis=-1),
+        "segments": first.cumsum(-1, dtype=np.int32) * (kinds != PADDING),
+    }

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from ...configs import InputError, RunConfig
+from ...common.errors import InputError
+from ...configs import RunConfig
 from ...configs.data import Source
 from ..files import File
 from ..readers import Record, text_in
@@ -73,7 +74,7 @@ class Labelled(Examples):
         label = label_in(record, source)
         number = self._numbers.get(str(label), label)
         if isinstance(number, str) or not 0 <= number < len(self._names):
-            known = ", ".join(self._names[:8]) + ", ..." * (len(self._names) > 8)
+            known = ", ".join(self._names[:8]) + (", ..." if len(self._names) > 8 else "")
             raise ValueError(
                 f"the class {label!r:.40} is not among model.labels ({known}). Add it, or fix the record."
             )

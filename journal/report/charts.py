@@ -97,15 +97,15 @@ class Charts:
     def loss_by_cost(self) -> go.Figure:
         return self._loss_by("US dollars", {run: run.metrics["cost_usd"] for run in self._runs})
 
-    def ledger(self) -> go.Figure:
-        ledgers = {run: run.ledger["seconds"] for run in self._runs if run.ledger}
-        figure, names = _figure(""), [_plain(run.name) for run in ledgers]
-        for part in dict.fromkeys(part for seconds in ledgers.values() for part in seconds):
-            shares = [seconds.get(part, 0) / (sum(seconds.values()) or 1) for seconds in ledgers.values()]
+    def goodput(self) -> go.Figure:
+        by_run = {run: run.goodput["seconds"] for run in self._runs if run.goodput}
+        figure, names = _figure(""), [_plain(run.name) for run in by_run]
+        for part in dict.fromkeys(part for seconds in by_run.values() for part in seconds):
+            shares = [seconds.get(part, 0) / (sum(seconds.values()) or 1) for seconds in by_run.values()]
             figure.add_bar(
                 x=shares, y=names, name=_plain(part), orientation="h", marker_color=_PARTS.get(part)
             )
-        figure.update_layout(barmode="stack", height=70 + 34 * len(ledgers), legend_traceorder="normal")
+        figure.update_layout(barmode="stack", height=70 + 34 * len(by_run), legend_traceorder="normal")
         figure.update_xaxes(range=[0, 1], tickformat=".0%", hoverformat=".1%")
         return figure.update_yaxes(type="category", autorange="reversed")
 
@@ -157,7 +157,7 @@ def _labels(run: Run) -> dict[str, dict[int, str]]:
     labels = defaultdict(dict)
     for group in near.values():
         texts = [f"Step {each.step:,}: {each.text[:300]}" for each in group[:_MOST_IN_A_LABEL]]
-        texts += [f"and {len(group) - len(texts):,} more"] * (len(group) > len(texts))
+        texts += [f"and {len(group) - len(texts):,} more"] if len(group) > len(texts) else []
         lines = [run.name, *(line for text in texts for line in textwrap.wrap(text, 60))]
         for kind, step in {each.kind: each.step for each in group}.items():
             labels[kind][step] = "<br>".join(map(_plain, lines))

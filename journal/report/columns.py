@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow
 import pyarrow.json
 
-from ...configs.paths import Path
+from ...common.paths import Path
 from ..lines import parse_row, raw_lines
 from .curves import Array
 

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from typing import Literal, NamedTuple
 
-from ...configs.errors import Exit
+from ...common.errors import Exit
 from ..endings import how_it_ended
 from ..lines import Row
 from .runs import Run
 
-type Kind = Literal["fault", "restart"]
+type IncidentKind = Literal["fault", "restart"]
 
 _FAULTS = {
     "fault": "{error}",
@@ -26,7 +26,7 @@ _ENDINGS = ("end", "stop", "fault", "hang", "restart")
 class Incident(NamedTuple):
     time: float
     step: int
-    kind: Kind
+    kind: IncidentKind
     text: str
 
 

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-from ...configs.errors import InputError, reason_of
-from ...configs.paths import Path, as_path
-from ...configs.storage import make_folder, write_atomically
+from ...common.errors import InputError, reason_of
+from ...common.paths import Path, as_path
+from ...common.storage import make_folder, write_atomically
 from .page import render
 from .runs import read_runs
 

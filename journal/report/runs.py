@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from ...configs.errors import InputError, reason_of
-from ...configs.paths import as_path
-from ...configs.yaml_text import parse_yaml
+from ...common.errors import InputError, reason_of
+from ...common.paths import as_path
+from ...common.yaml_text import parse_yaml
 from ..folder import RunFolder
-from ..ledger import read_ledger
+from ..goodput import read_goodput
 from ..lines import Row
 from .columns import read_columns
 from .curves import Array, Curve
@@ -26,7 +26,7 @@ class Run:
     metrics: dict[str, Array]
     """A value for each logged step, NaN where there is none."""
     events: list[Row]
-    ledger: Row | None
+    goodput: Row | None
 
     @property
     def steps(self) -> Array:
@@ -83,7 +83,11 @@ def _read(path: str, name: str) -> Run:
                 f"{folder.config_path} is not a run's config. Name the folder that run.dir named."
             )
         return Run(
-            name, dict(_flat(config)), read_columns(folder.metrics_path), folder.events(), read_ledger(folder)
+            name,
+            dict(_flat(config)),
+            read_columns(folder.metrics_path),
+            folder.events(),
+            read_goodput(folder),
         )
     except InputError:
         raise

@@ -19,13 +19,13 @@ _DECIDE_THE_LOSS = ("data.tokenizer", "data.eval", "data.seq_len", "task.name")
 type Cells = list[str | Run]
 
 
-class Table(NamedTuple):
+class PageTable(NamedTuple):
     head: Sequence[str | Run]
     rows: list[Cells]
     notes: Sequence[str] = ()
 
 
-def overview(runs: Sequence[Run]) -> Table:
+def overview(runs: Sequence[Run]) -> PageTable:
     def cells(run: Run) -> Cells:
         state = (
             STATE_BY_LAST_EVENT.get(run.events[-1]["event"], "unfinished") if run.events else "not started"
@@ -40,15 +40,17 @@ def overview(runs: Sequence[Run]) -> Table:
             _duration(run.seconds()[-1]) + _star(run, -1) if len(run.steps) else UNKNOWN,
             _dollars(run.last("cost_usd")),
             _number(energy := run.last("energy_kwh"), ",.0f" if (energy or 0) > 100 else ".3g", " kWh"),
-            _number((run.ledger or {}).get("goodput"), ".0%"),
+            _number((run.goodput or {}).get("goodput"), ".0%"),
         ]
 
     head = ["Run", "State", "Step", "Tokens", "Loss", "Evaluation", "Time", "Cost", "Energy", "Goodput"]
     old = any(len(run.steps) and _star(run, 0) for run in runs)
-    return Table(head, list(map(cells, runs)), ["* Time in steps only: no wall time was recorded."] * old)
+    return PageTable(
+        head, list(map(cells, runs)), (["* Time in steps only: no wall time was recorded."] if old else [])
+    )
 
 
-def to_target(runs: Sequence[Run], target: Target) -> Table:
+def to_target(runs: Sequence[Run], target: Target) -> PageTable:
     def cells(run: Run) -> Cells:
         if (row := target.row_reached(run)) is None:
             losses = target.curves[run].y
@@ -74,10 +76,10 @@ def to_target(runs: Sequence[Run], target: Target) -> Table:
         notes.append("A cost needs a price: set log.usd_per_hour for chips that the catalogue lacks.")
     if differing := [key for key in _differing(runs) if key.startswith(_DECIDE_THE_LOSS)]:
         notes.append(f"The runs differ in {', '.join(differing)}, so their losses may not compare.")
-    return Table(["Run", "Step", "Tokens", "Time", "Cost"], list(map(cells, runs)), notes)
+    return PageTable(["Run", "Step", "Tokens", "Time", "Cost"], list(map(cells, runs)), notes)
 
 
-def against_plan(runs: Sequence[Run]) -> Table:
+def against_plan(runs: Sequence[Run]) -> PageTable:
     rows: list[Cells] = []
     for run in runs:
         for (devices, mesh, planned), done in rows_by_setup(run).items():
@@ -90,21 +92,21 @@ def against_plan(runs: Sequence[Run]) -> Table:
     notes = ["The measured time of a step is the median."]
     if any(row[2] == "no plan" for row in rows):
         notes.append("There is no plan for devices that the planner does not know, such as CPUs.")
-    return Table(["Run", "Devices", "Planned", "Measured", "Of planned speed"], rows, notes)
+    return PageTable(["Run", "Devices", "Planned", "Measured", "Of planned speed"], rows, notes)
 
 
-def ledger(runs: Sequence[Run]) -> Table:
-    ledgers = {run: run.ledger for run in runs if run.ledger}
-    parts = list(dict.fromkeys(part for each in ledgers.values() for part in each["seconds"]))
+def goodput(runs: Sequence[Run]) -> PageTable:
+    by_run = {run: run.goodput for run in runs if run.goodput}
+    parts = list(dict.fromkeys(part for each in by_run.values() for part in each["seconds"]))
     rows: list[Cells] = [
         [run, *(_duration(each["seconds"].get(part)) for part in parts), str(each["restarts"])]
-        for run, each in ledgers.items()
+        for run, each in by_run.items()
     ]
-    notes = [f"{run.name} has no ledger yet." for run in runs if not run.ledger]
-    return Table(["Run", *parts, "restarts"], rows, notes)
+    notes = [f"{run.name} has no goodput.json yet." for run in runs if not run.goodput]
+    return PageTable(["Run", *parts, "restarts"], rows, notes)
 
 
-def incidents(runs: Sequence[Run]) -> Table:
+def incidents(runs: Sequence[Run]) -> PageTable:
     rows: list[Cells] = []
     notes = []
     for run in runs:
@@ -114,12 +116,12 @@ def incidents(runs: Sequence[Run]) -> Table:
             rows.append([run, f"{when:%Y-%m-%d %H:%M:%S}", f"{step:,}", kind, text])
         if len(found) > MOST_INCIDENTS:
             notes.append(f"{run.name}: the last {MOST_INCIDENTS} of {len(found):,}. See its events.jsonl.")
-    return Table(
+    return PageTable(
         ["Run", "Recorded (UTC)", "Step", "Kind", "What happened"], rows, notes if rows else ["None."]
     )
 
 
-def profiles(runs: Sequence[Run]) -> Table:
+def profiles(runs: Sequence[Run]) -> PageTable:
     rows: list[Cells] = [
         [run, f"{event['first']:,} to {event['last']:,}"]
         + [str(event.get(key) or UNKNOWN) for key in ("bound", "advice", "path")]
@@ -127,20 +129,20 @@ def profiles(runs: Sequence[Run]) -> Table:
         for event in run.events
         if event["event"] == "profile"
     ]
-    return Table(["Run", "Steps", "Bound by", "Advice", "Trace"], rows)
+    return PageTable(["Run", "Steps", "Bound by", "Advice", "Trace"], rows)
 
 
-def differences(runs: Sequence[Run]) -> Table:
+def differences(runs: Sequence[Run]) -> PageTable:
     table = _of_keys(runs, _differing(runs))
     return table if table.rows else table._replace(notes=["They differ in nothing but run.dir."])
 
 
-def configs(runs: Sequence[Run]) -> Table:
+def configs(runs: Sequence[Run]) -> PageTable:
     return _of_keys(runs, _keys(runs))
 
 
-def _of_keys(runs: Sequence[Run], keys: list[str]) -> Table:
-    return Table(["Key", *runs], [[key, *(run.config.get(key, UNKNOWN) for run in runs)] for key in keys])
+def _of_keys(runs: Sequence[Run], keys: list[str]) -> PageTable:
+    return PageTable(["Key", *runs], [[key, *(run.config.get(key, UNKNOWN) for run in runs)] for key in keys])
 
 
 def _keys(runs: Sequence[Run]) -> list[str]:

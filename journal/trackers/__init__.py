@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable
 from typing import Self
 
+from ...common.errors import InputError
 from ...configs import RunConfig
-from ...configs.errors import InputError
 from ...configs.run import LogConfig
 from ..folder import RunFolder
 from ..lines import Row

@@ -8,8 +8,8 @@ import struct
 import time
 from typing import Any
 
-from ...configs.paths import Path, is_remote
-from ...configs.storage import children, make_folder, write_atomically
+from ...common.paths import Path, is_remote
+from ...common.storage import children, make_folder, write_atomically
 from ..folder import RunFolder
 from ..lines import SEGMENT_BYTES, WRITE_SECONDS
 from .relay import Point

@@ -13,9 +13,9 @@ import uuid
 from pathlib import Path
 from typing import Any
 
+from ...common.paths import user_cache
+from ...common.storage import fresh, write_atomically
 from ...configs import RunConfig
-from ...configs.paths import user_cache
-from ...configs.storage import fresh, write_atomically
 from ..folder import RunFolder
 from .relay import Point
 

@@ -9,11 +9,13 @@ import numpy as np
 from flax.traverse_util import unflatten_dict
 from jaxtyping import PyTree
 
-from ...configs import InputError
-from ...configs.paths import is_remote
-from ...configs.weight_files import Stored, stored_tensors
-from ..blueprint import MODELS, Blueprint, Params, Path, dotted, flat
-from .names import Names, Tensor
+from ...common.errors import InputError
+from ...common.paths import is_remote
+from ...configs.hub.weight_files import Stored, stored_tensors
+from ..definition import ModelDef
+from ..families import MODELS
+from ..families.hub_names import Names, Tensor
+from ..trees import Params, TreePath, dotted, flat
 
 _TYPES = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 # Not weights: Transformers derives these from the config too.
@@ -21,25 +23,18 @@ _BUFFERS = re.compile(r".*(\.attn\.(masked_)?bias|\.rotary_emb\.inv_freq|\.?posi
 _ROWS_COMPARED = 64
 
 
-def their_names(tensor: Tensor, shape: tuple[int, ...]) -> dict[tuple[int, ...], str]:
+def hf_names(tensor: Tensor, shape: tuple[int, ...]) -> dict[tuple[int, ...], str]:
     """By the place of each in our stack of layers and experts."""
     return {index: tensor.name.format(*index) for index in np.ndindex(shape[: tensor.name.count("{}")])}
-
-
-def unpadded(blueprint: Blueprint, path: Path) -> tuple[int, ...]:
-    shape, axes = flat(blueprint.shapes)[path].shape, flat(blueprint.axes)[path]
-    return tuple(
-        blueprint.config.vocab if axis == "vocab" else n for n, axis in zip(shape, axes, strict=True)
-    )
 
 
 class HubWeights:
     """Every tensor of the files is matched with one of our weights, refused, or named in `left_out`."""
 
-    def __init__(self, name: str, blueprint: Blueprint, wanted: Callable[[Path], bool]) -> None:
-        self._name, self._blueprint, self._stored = name, blueprint, stored_tensors(name)
-        self._names: Names = MODELS[blueprint.config.family].names
-        self.paths = {path for path in flat(blueprint.shapes) if wanted(path) and self._has(path)}
+    def __init__(self, name: str, definition: ModelDef, wanted: Callable[[TreePath], bool]) -> None:
+        self._name, self._definition, self._stored = name, definition, stored_tensors(name)
+        self._names: Names = MODELS[definition.config.as_family().family].names
+        self.paths = {path for path in flat(definition.shapes) if wanted(path) and self._has(path)}
         used = {spelt for path in self.paths for spelt in self._sources(path).values()}
         unused = sorted(each for each in self._stored.keys() - used if not _BUFFERS.fullmatch(each))
         self.left_out = [each for each in unused if not self._repeats_another(each)]
@@ -53,9 +48,9 @@ class HubWeights:
         found = {path: self._read(path, one) for path, one in flat(like).items() if path in self.paths}
         return unflatten_dict(found)
 
-    def _has(self, path: Path) -> bool:
-        tensor, shape = self._names.find(dotted(path)), unpadded(self._blueprint, path)
-        for index, name in their_names(tensor, shape).items():
+    def _has(self, path: TreePath) -> bool:
+        tensor, shape = self._names.find(dotted(path)), self._definition.unpadded_shape(path)
+        for index, name in hf_names(tensor, shape).items():
             if not (spelt := self._spelt(name)):
                 if name.startswith(self._names.heads):
                     return False
@@ -64,7 +59,7 @@ class HubWeights:
                 )
             stored, expected = (
                 self._stored[spelt],
-                tensor.their_shape(self._blueprint.config, shape[len(index) :]),
+                tensor.hf_shape(self._definition.config, shape[len(index) :]),
             )
             if stored.dtype not in _TYPES:
                 raise InputError(
@@ -77,8 +72,8 @@ class HubWeights:
                 )
         return True
 
-    def _sources(self, path: Path) -> dict[tuple[int, ...], str]:
-        names = their_names(self._names.find(dotted(path)), unpadded(self._blueprint, path))
+    def _sources(self, path: TreePath) -> dict[tuple[int, ...], str]:
+        names = hf_names(self._names.find(dotted(path)), self._definition.unpadded_shape(path))
         return {index: self._spelt(name) for index, name in names.items()}
 
     def _spelt(self, name: str) -> str:
@@ -95,17 +90,17 @@ class HubWeights:
             )
         return True
 
-    def _read(self, path: Path, like: jax.ShapeDtypeStruct) -> jax.Array:
+    def _read(self, path: TreePath, like: jax.ShapeDtypeStruct) -> jax.Array:
         tensor, sources = self._names.find(dotted(path)), self._sources(path)
         stacked = tensor.name.count("{}")
-        inner = unpadded(self._blueprint, path)[stacked:]
+        inner = self._definition.unpadded_shape(path)[stacked:]
 
         def shard(index: tuple[slice, ...] | None) -> np.ndarray:
             ranges = [range(n)[part] for n, part in zip(like.shape, index or (), strict=True)]
             block = np.zeros([len(each) for each in ranges], np.float32)  # Padding rows stay zero.
             for local in np.ndindex(block.shape[:stacked]):
                 name = sources[tuple(each[n] for each, n in zip(ranges, local, strict=False))]
-                part = tensor.as_ours(_mapped(self._stored[name]), inner)[(index or ())[stacked:]]
+                part = tensor.from_hf(_mapped(self._stored[name]), inner)[(index or ())[stacked:]]
                 block[local][: len(part)] = part
             return block
 

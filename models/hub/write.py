@@ -8,29 +8,31 @@ import numpy as np
 from flax.traverse_util import flatten_dict
 from jax.scipy.linalg import block_diag
 
-from ..blueprint import MODELS, Blueprint, Params, Path, dotted
-from .names import Tensor
-from .read import their_names, unpadded
+from ..definition import ModelDef
+from ..families import MODELS
+from ..families.hub_names import Tensor
+from ..trees import Params, TreePath, dotted
+from .read import hf_names
 
 type Tensors = Iterator[tuple[str, np.ndarray]]
 
 _PEFT = "base_model.model."
 
 
-def model_tensors(blueprint: Blueprint, weights: Params) -> Tensors:
+def model_tensors(definition: ModelDef, weights: Params) -> Tensors:
     flat = flatten_dict(weights)
-    for tensor, paths in _grouped(blueprint, list(flat)):
-        shape = unpadded(blueprint, paths[0])
-        for index, name in their_names(tensor, shape).items():
+    for tensor, paths in _grouped(definition, list(flat)):
+        shape = definition.unpadded_shape(paths[0])
+        for index, name in hf_names(tensor, shape).items():
             parts = [np.asarray(flat[path])[index][: shape[len(index)]] for path in paths]
-            yield name, tensor.as_theirs(blueprint.config, parts)
+            yield name, tensor.to_hf(definition.config, parts)
 
 
-def adapter_tensors(blueprint: Blueprint, params: Params) -> Tensors:
-    """Adapters of weights that share a tensor of theirs become one, of their ranks together."""
+def adapter_tensors(definition: ModelDef, params: Params) -> Tensors:
+    """Adapters of weights that share a tensor become one, of their ranks together."""
     flat = flatten_dict(params)
-    for tensor, paths in _adapted(blueprint, params):
-        for index, name in their_names(tensor, unpadded(blueprint, paths[0])).items():
+    for tensor, paths in _adapted(definition, params):
+        for index, name in hf_names(tensor, definition.unpadded_shape(paths[0])).items():
             down, up = (
                 [np.asarray(flat[*p[:-1], "adapter", half])[index] for p in paths] for half in ("down", "up")
             )
@@ -38,18 +40,18 @@ def adapter_tensors(blueprint: Blueprint, params: Params) -> Tensors:
             yield f"{module}.lora_A.weight", np.concatenate(down)
             yield f"{module}.lora_B.weight", np.asarray(block_diag(*up))
     head = {"classifier": params["classifier"]} if "classifier" in params else {}
-    yield from ((_PEFT + name, array) for name, array in model_tensors(blueprint, head))
+    yield from ((_PEFT + name, array) for name, array in model_tensors(definition, head))
 
 
-def adapter_config(blueprint: Blueprint, params: Params) -> dict[str, Any]:
-    lora, adapted = blueprint.config.lora, _adapted(blueprint, params)
+def adapter_config(definition: ModelDef, params: Params) -> dict[str, Any]:
+    lora, adapted = definition.config.lora, _adapted(definition, params)
     assert lora
     modules = {tensor.name.partition("{}.")[2].removesuffix(".weight"): tensor for tensor, _ in adapted}
     fused = {name: tensor.parts for name, tensor in modules.items() if tensor.parts > 1}
     return {
         "peft_type": "LORA",
-        "task_type": "CAUSAL_LM" if blueprint.config.causal else None,
-        "base_model_name_or_path": blueprint.config.init_from,
+        "task_type": "CAUSAL_LM" if definition.config.causal else None,
+        "base_model_name_or_path": definition.config.init_from,
         "r": lora.rank,
         "lora_alpha": lora.alpha,
         "rank_pattern": {name: parts * lora.rank for name, parts in fused.items()},
@@ -62,15 +64,15 @@ def adapter_config(blueprint: Blueprint, params: Params) -> dict[str, Any]:
     }
 
 
-def _adapted(blueprint: Blueprint, params: Params) -> list[tuple[Tensor, list[Path]]]:
+def _adapted(definition: ModelDef, params: Params) -> list[tuple[Tensor, list[TreePath]]]:
     return _grouped(
-        blueprint, [(*p[:-2], "weight") for p in flatten_dict(params) if p[-2:] == ("adapter", "up")]
+        definition, [(*p[:-2], "weight") for p in flatten_dict(params) if p[-2:] == ("adapter", "up")]
     )
 
 
-def _grouped(blueprint: Blueprint, paths: list[Path]) -> list[tuple[Tensor, list[Path]]]:
-    """Each of their tensors, with our weights in the order that it holds them."""
-    tensors = {path: MODELS[blueprint.config.family].names.find(dotted(path)) for path in paths}
+def _grouped(definition: ModelDef, paths: list[TreePath]) -> list[tuple[Tensor, list[TreePath]]]:
+    """Each of Hugging Face's tensors, with our weights in the order that it holds them."""
+    tensors = {path: MODELS[definition.config.as_family().family].names.find(dotted(path)) for path in paths}
     groups = defaultdict(list)
     for path in sorted(paths, key=lambda path: tensors[path].part):
         groups[tensors[path].name].append(path)

@@ -16,8 +16,8 @@ from jaxtyping import Array, Float, Int
 from ...configs.step import CHUNK_LOGITS, chunk_logits
 from ...sharding.axes import constrain, gathered, mesh_axes, shard_count, spec
 from ...sharding.vocabulary import in_chunks, too_large
+from .attention.plain import soft_cap
 from .matmul import wide_einsum
-from .plain_attention import soft_cap
 
 _NEVER = -1e30  # Finite, because a whole chunk may be padding.
 
@@ -86,8 +86,8 @@ def _by_tokens(
     platform: str,
     cap: float | None,
 ) -> Array:
-    rows, words = spec(("batch", "length"), targets.shape), spec(("vocab", None), head.shape)
-    row_axes, vocab_axes = mesh_axes(*rows), mesh_axes(*words)
+    rows, vocab = spec(("batch", "length"), targets.shape), spec(("vocab", None), head.shape)
+    row_axes, vocab_axes = mesh_axes(*rows), mesh_axes(*vocab)
 
     def local(hidden: Array, head: Array, targets: Array, weights: Array) -> Array:
         flat = (x.reshape(targets.size, *x.shape[2:]) for x in (hidden, targets, weights))
@@ -98,7 +98,7 @@ def _by_tokens(
     if axes := row_axes + vocab_axes:
         # The check of varying axes cannot follow `per_replica`.
         local = jax.shard_map(
-            local, in_specs=(rows, words, rows, rows), out_specs=PartitionSpec(axes), check_vma=False
+            local, in_specs=(rows, vocab, rows, rows), out_specs=PartitionSpec(axes), check_vma=False
         )
     if spec(("vocab", "embed"), head.shape)[1]:
         hidden, head = _gradients_together(hidden, head)
@@ -115,7 +115,7 @@ _gradients_together.defvjp(lambda *both: (both, None), lambda _, both: jax.lax.o
 
 
 def _loss_and_gradients(
-    head: Float[Array, "words embed"],
+    head: Float[Array, "vocab embed"],
     hidden: Float[Array, "tokens embed"],
     targets: Int[Array, " tokens"],
     weights: Float[Array, " tokens"],
@@ -123,24 +123,24 @@ def _loss_and_gradients(
 ) -> tuple[Array, tuple[Array, Array]]:
     """The loss of the targets that fall in this shard of the vocabulary, and the gradients of the whole."""
     vocab_size, vocab_axes, most, cap = settings
-    words = jnp.arange(len(head)) + (jax.lax.axis_index(vocab_axes) * len(head) if vocab_axes else 0)
+    vocab_ids = jnp.arange(len(head)) + (jax.lax.axis_index(vocab_axes) * len(head) if vocab_axes else 0)
 
     def chunk(d_head: Array, tokens: tuple[Array, Array, Array]) -> tuple[Array, tuple[Array, Array]]:
         x, target, weight = tokens
         logits = soft_cap(jnp.einsum("te,ve->tv", x, head, preferred_element_type=jnp.float32), cap)
         slope = 1 - (logits / cap) ** 2 if cap else 1
         if len(head) * jax.lax.axis_size(vocab_axes) > vocab_size:
-            logits = jnp.where(words < vocab_size, logits, -jnp.inf)
+            logits = jnp.where(vocab_ids < vocab_size, logits, -jnp.inf)
         peak = jax.lax.pmax(logits.max(-1), vocab_axes)
         unnormalised = jnp.exp(logits - peak[:, None])
         total = jax.lax.psum(unnormalised.sum(-1), vocab_axes)
 
-        index = target - words[0]
+        index = target - vocab_ids[0]
         here = (index >= 0) & (index < len(head))
         picked = jnp.take_along_axis(logits, index[:, None], -1, mode="clip")[:, 0]
         loss = jnp.where(here, weight * (jnp.log(total) + peak - picked), 0).sum()
 
-        d_logits = unnormalised * (weight / total)[:, None] - (words == target[:, None]) * weight[:, None]
+        d_logits = unnormalised * (weight / total)[:, None] - (vocab_ids == target[:, None]) * weight[:, None]
         d_logits = (d_logits * slope).astype(x.dtype)
         d_head += jnp.einsum("tv,te->ve", d_logits, x, preferred_element_type=jnp.float32)
         return d_head, (loss, d_logits @ head)

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from ...sharding.hlo import stating_flops
-from ..context import Compute
-from .blocks import filled
+from ...runtime.annotations import stating_flops
+from ..context import ComputeOptions
+from .attention.blocks import filled
 from .unbatched import unbatched
 
-type Rows = Float[Array, "rows inputs"]
+type SortedRows = Float[Array, "rows inputs"]
 type Matrices = Float[Array, "groups inputs outputs"]
 type Sizes = Int[Array, " groups"]
 
@@ -23,13 +23,13 @@ _MEGABLOX_TILES = (512, 1024, 1024)  # MaxText's, for 16 bits.
 
 
 def grouped_matmul(
-    x: Rows, weights: Matrices, sizes: Sizes, compute: Compute, even_load: float
+    x: SortedRows, weights: Matrices, sizes: Sizes, compute: ComputeOptions, even_load: float
 ) -> Float[Array, "rows outputs"]:
     """`even_load` is how many rows the groups usually hold. Only the count of FLOPs depends on it."""
     flops = 2 * even_load * math.prod(weights.shape[1:])
     match compute.grouped_matmul:
         case "pallas":
-            from .triton import Gpu  # Pallas is slow to import.
+            from .triton import Gpu
             from .triton_groups import triton_groups
 
             return triton_groups(x, weights, sizes, Gpu(compute.capability), compute.quantise, flops)
@@ -41,7 +41,7 @@ def grouped_matmul(
         return unbatched(kernel, bilinear=True)(x, weights, sizes)
 
 
-def _megablox(x: Rows, weights: Matrices, sizes: Sizes, *, interpret: bool) -> Array:
+def _megablox(x: SortedRows, weights: Matrices, sizes: Sizes, *, interpret: bool) -> Array:
     from jax.experimental.pallas.ops.tpu.megablox import gmm
 
     # The same tiles serve the backward pass, where inputs and outputs change places.
@@ -55,7 +55,7 @@ def _megablox(x: Rows, weights: Matrices, sizes: Sizes, *, interpret: bool) -> A
     ]
 
 
-def _ragged_dot(x: Rows, weights: Matrices, sizes: Sizes, *, quantise: str | None) -> Array:
+def _ragged_dot(x: SortedRows, weights: Matrices, sizes: Sizes, *, quantise: str | None) -> Array:
     if not quantise:
         return jax.lax.ragged_dot(x, weights, sizes)
     from .quantised import quantised_groups

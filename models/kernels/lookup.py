@@ -31,9 +31,9 @@ def look_up(
 def _by_chunks(table: Array, ids: Array) -> Array:
     chunks = vocabulary.in_chunks(table, vocabulary.most_gathered() // 2 // table.shape[1])
 
-    def from_shard(rows: Array, words: Array) -> Array:
-        here = (ids >= words[0]) & (ids < words[0] + len(words))
-        return jnp.where(here[..., None], rows.at[ids - words[0]].get(mode="clip"), 0)
+    def from_shard(rows: Array, vocab_ids: Array) -> Array:
+        here = (ids >= vocab_ids[0]) & (ids < vocab_ids[0] + len(vocab_ids))
+        return jnp.where(here[..., None], rows.at[ids - vocab_ids[0]].get(mode="clip"), 0)
 
     def add(total: Array, chunk: tuple[Array, Array]) -> tuple[Array, None]:
         found = jax.vmap(from_shard)(_whole(chunk[0], ("vocab", None, "embed")), chunk[1])

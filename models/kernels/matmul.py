@@ -1,4 +1,4 @@
-"""Products of activations and weights, plain or quantised."""
+"""Matmuls of activations and weights, plain or quantised."""
 
 import functools
 import re
@@ -20,9 +20,9 @@ def project(
     rows = x.reshape(-1, x.shape[-1]) if on_one_device() else x
     dimensions = (((rows.ndim - 1,), (1,)), ((), ()))
     if quantise:
-        from .quantised import quantised_product
+        from .quantised import quantised_matmul
 
-        return quantised_product(rows, weight, dimensions, quantise).reshape(*x.shape[:-1], -1)
+        return quantised_matmul(rows, weight, dimensions, quantise).reshape(*x.shape[:-1], -1)
     return jax.lax.dot_general(rows, weight, dimensions).reshape(*x.shape[:-1], -1)
 
 

@@ -1,4 +1,4 @@
-"""Matrix products in 8 or 4 bits, through Qwix. Scales are found anew for each product, so there is no state."""
+"""Matmuls in 8 or 4 bits, through Qwix. Scales are found anew for each matmul, so there is no state."""
 
 import math
 from typing import Any
@@ -8,7 +8,7 @@ from jaxtyping import Array
 from qwix import RaggedDotQtConfig, ragged_dot_qt
 from qwix._src.core.dot_general_qt import DotGeneralQtConfig, dot_general_qt
 
-# The types of the operands, and of the incoming gradient in the backward products.
+# The types of the operands, and of the incoming gradient in the backward matmuls.
 _TYPES = {
     "fp8": (jnp.float8_e4m3fn, jnp.float8_e5m2),
     "int8": (jnp.int8, jnp.int8),
@@ -18,7 +18,7 @@ _TYPES = {
 _FP4_TILE = 16
 
 
-def quantised_product(x: Array, weight: Array, dimensions: Any, precision: str) -> Array:
+def quantised_matmul(x: Array, weight: Array, dimensions: Any, precision: str) -> Array:
     operand, gradient = _TYPES[precision]
     tiled = precision == "fp4"
     config = DotGeneralQtConfig(

@@ -11,7 +11,7 @@ from jax.experimental.pallas import triton as pltriton
 from jax.experimental.xla_metadata import set_xla_metadata
 from jaxtyping import Array
 
-from ...sharding.hlo import stating_flops
+from ...runtime.annotations import stating_flops
 
 _FLOPS_A_NANOSECOND = 400_000
 # It is given while a program is lowered, long after any call of ours, and a user can do nothing about it.

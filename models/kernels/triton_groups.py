@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 from jaxtyping import Array, Int
 
-from .grouped_matmul import Matrices, Rows, Sizes
+from .grouped_matmul import Matrices, Sizes, SortedRows
 from .triton import Gpu, Tiling, matmul, triton_call
 
 # Tiles of rows that run side by side, so that each matrix is read from memory once for them all.
@@ -20,7 +20,7 @@ _NARROW = {"fp8": (jnp.float8_e4m3fn, 448), "fp4": (jnp.float8_e4m3fn, 448), "in
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(3, 4, 5))
 def triton_groups(
-    x: Rows, weights: Matrices, sizes: Sizes, gpu: Gpu, quantise: str | None, flops: float
+    x: SortedRows, weights: Matrices, sizes: Sizes, gpu: Gpu, quantise: str | None, flops: float
 ) -> Array:
     return _times_matrices(x, weights, sizes, gpu, quantise, flops, transposed=False)
 
@@ -36,7 +36,13 @@ triton_groups.defvjp(lambda *args: (triton_groups.fun(*args), args[:3]), _gradie
 
 
 def _times_matrices(
-    x: Rows, weights: Array, sizes: Sizes, gpu: Gpu, quantise: str | None, flops: float, transposed: bool
+    x: SortedRows,
+    weights: Array,
+    sizes: Sizes,
+    gpu: Gpu,
+    quantise: str | None,
+    flops: float,
+    transposed: bool,
 ) -> Array:
     dtype, scales = x.dtype, []
     if quantise:  # Tensor cores take 8 bits only with the contracted side last.
@@ -75,7 +81,7 @@ def _times_matrices(
     )
 
 
-def _outer_products(x: Rows, y: Array, sizes: Sizes, gpu: Gpu, flops: float) -> Matrices:
+def _outer_products(x: SortedRows, y: Array, sizes: Sizes, gpu: Gpu, flops: float) -> Matrices:
     """For each group, the transpose of its rows of `x` times its rows of `y`."""
     inputs, outputs = x.shape[1], y.shape[1]
     tiling = _tiling(gpu, x.dtype, inputs, outputs, len(x))

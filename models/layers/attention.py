@@ -12,17 +12,17 @@ from jaxtyping import Array, Float
 from ...configs.model import ModelConfig
 from ...sharding.axes import constrain
 from ..context import Context
-from ..kernels.attention import attend
-from ..kernels.plain_attention import Keys, Queries, Rule, masked_attention
+from ..kernels.attention.dispatch import attend
+from ..kernels.attention.plain import Keys, MaskSpec, Queries, masked_attention
 from .linear import Linear
 from .norms import Norm
 from .rotary import Rotary
 
 
-class Manner(NamedTuple):
+class AttentionSpec(NamedTuple):
     """All that may differ between layers whose weights are stacked."""
 
-    rule: Rule
+    mask_spec: MaskSpec
     rotary: Rotary | None = None
 
 
@@ -30,7 +30,7 @@ class Attention(nnx.Module):
     def __init__(
         self,
         config: ModelConfig,
-        manners: Sequence[Manner] | None = None,
+        specs: Sequence[AttentionSpec] | None = None,
         *,
         qkv_bias: bool = True,
         out_bias: bool = True,
@@ -38,7 +38,7 @@ class Attention(nnx.Module):
         scale_dim: float | None = None,
         rngs: nnx.Rngs,
     ) -> None:
-        """`manners` has one for each layer."""
+        """`specs` has one for each layer."""
 
         def project(heads: int) -> Linear:
             shape = (config.d_model, heads * config.head_dim)
@@ -49,7 +49,9 @@ class Attention(nnx.Module):
         self.out = Linear(shape, ("heads", "embed"), config.residual_std, bias=out_bias, rngs=rngs)
         self.query_norm, self.key_norm = (head_norm(), head_norm()) if head_norm else (None, None)
         self.head_dim, self.scale = config.head_dim, (scale_dim or config.head_dim) ** -0.5
-        self.manners = nnx.static(tuple(manners or [Manner(Rule(config.sliding_window, config.causal))]))
+        self.specs = nnx.static(
+            tuple(specs or [AttentionSpec(MaskSpec(config.sliding_window, config.causal))])
+        )
 
     @jax.named_scope("attention")
     def __call__(
@@ -64,25 +66,30 @@ class Attention(nnx.Module):
             return norm(split) if norm else split
 
         qkv = heads(self.query, self.query_norm), heads(self.key, self.key_norm), heads(self.value, None)
-        distinct = list(dict.fromkeys(self.manners))
-        ways = [functools.partial(_mix, manner, self.scale, context) for manner in distinct]
-        if len(ways) == 1:
-            mixed = ways[0](*qkv)
+        distinct = list(dict.fromkeys(self.specs))
+        kinds = [
+            functools.partial(_attention_core, attention_spec, self.scale, context)
+            for attention_spec in distinct
+        ]
+        if len(kinds) == 1:
+            attended = kinds[0](*qkv)
         else:
-            mine = jnp.array([*map(distinct.index, self.manners)]).at[context.layer].get(mode="clip")
-            mixed = jax.lax.switch(mine, ways, *qkv)
-        return self.out(mixed.reshape(*rows, -1), context)
+            mine = jnp.array([*map(distinct.index, self.specs)]).at[context.layer].get(mode="clip")
+            attended = jax.lax.switch(mine, kinds, *qkv)
+        return self.out(attended.reshape(*rows, -1), context)
 
 
 @jax.named_scope("mix")
-def _mix(manner: Manner, scale: float, context: Context, q: Queries, k: Keys, v: Keys) -> Queries:
-    rule, rotary = manner
+def _attention_core(
+    attention_spec: AttentionSpec, scale: float, context: Context, q: Queries, k: Keys, v: Keys
+) -> Queries:
+    mask_spec, rotary = attention_spec
     if rotary:
         q, k = rotary(q, context.positions), rotary(k, context.positions)
-    cache, layer, q = context.cache, context.layer, q * scale
-    if cache is None:
-        return attend(q, k, v, context.segments, rule, context.compute)
-    new = jax.ds(cache.filled, q.shape[1])
-    cache.keys[layer, :, new], cache.values[layer, :, new] = k, v
-    visible = rule.in_reach(context.positions[..., None], jnp.arange(cache.keys.shape[2]))
-    return masked_attention(q, cache.keys[layer], cache.values[layer], visible, rule.cap)
+    kv_cache, layer, q = context.kv_cache, context.layer, q * scale
+    if kv_cache is None:
+        return attend(q, k, v, context.segment_ids, mask_spec, context.compute)
+    new = jax.ds(kv_cache.filled, q.shape[1])
+    kv_cache.keys[layer, :, new], kv_cache.values[layer, :, new] = k, v
+    visible = mask_spec.in_reach(context.positions[..., None], jnp.arange(kv_cache.keys.shape[2]))
+    return masked_attention(q, kv_cache.keys[layer], kv_cache.values[layer], visible, mask_spec.cap)

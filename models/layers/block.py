@@ -1,16 +1,19 @@
+"""Transformer blocks."""
+
 from collections.abc import Callable
 
+import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
-from ...sharding.axes import STREAM, constrain
+from ...sharding.axes import RESIDUAL, constrain
 from ..context import Auxiliary, Context
 from .attention import Attention
-from .dropout import dropout
 from .norms import Norm
 
-type Stream = Float[Array, "batch length embed"]
-type Layer = Callable[[Stream, Context], tuple[Stream, Auxiliary]]
+type Hidden = Float[Array, "batch length embed"]
+type Layer = Callable[[Hidden, Context], tuple[Hidden, Auxiliary]]
 
 
 class Block(nnx.Module):
@@ -29,23 +32,34 @@ class Block(nnx.Module):
         self.attention_out_norm, self.mlp_out_norm = (norm(), norm()) if sandwich else (None, None)
         self.dropout_rate = dropout_rate
 
-    def __call__(self, x: Stream, context: Context) -> tuple[Stream, Auxiliary]:
-        update = self.attention(_leave_stream(self.attention_norm(x)), context)
+    def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, Auxiliary]:
+        update = self.attention(_from_residual(self.attention_norm(x)), context)
         x = x + self._finish(update, self.attention_out_norm, context.fork(0))
-        update, auxiliary = self.mlp(_leave_stream(self.mlp_norm(x)), context)
+        update, auxiliary = self.mlp(_from_residual(self.mlp_norm(x)), context)
         return x + self._finish(update, self.mlp_out_norm, context.fork(1)), auxiliary
 
-    def _finish(self, update: Stream, norm: Norm | None, context: Context) -> Stream:
-        return dropout(norm(update) if norm else update, self.dropout_rate, context)
+    def _finish(self, update: Hidden, norm: Norm | None, context: Context) -> Hidden:
+        update = norm(update) if norm else update
+        # A plain Flax layer computes in the type of its weights.
+        return dropout(update.astype(context.compute.dtype), self.dropout_rate, context)
 
 
 class PostNormBlock(Block):
-    def __call__(self, x: Stream, context: Context) -> tuple[Stream, Auxiliary]:
-        update = self.attention(_leave_stream(x), context)
+    def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, Auxiliary]:
+        update = self.attention(_from_residual(x), context)
         x = self.attention_norm(x + self._finish(update, None, context.fork(0)))
-        update, auxiliary = self.mlp(_leave_stream(x), context)
+        update, auxiliary = self.mlp(_from_residual(x), context)
         return self.mlp_norm(x + self._finish(update, None, context.fork(1))), auxiliary
 
 
-def _leave_stream(x: Stream) -> Stream:
-    return constrain(constrain(x, *STREAM), "batch", "length", None)
+def _from_residual(x: Hidden) -> Hidden:
+    return constrain(constrain(x, *RESIDUAL), "batch", "length", None)
+
+
+def dropout(
+    x: Float[Array, "batch length embed"], rate: float, context: Context
+) -> Float[Array, "batch length embed"]:
+    if not rate or context.rng_keys is None:
+        return x
+    keep = jax.vmap(lambda key: jax.random.bernoulli(key, 1 - rate, x.shape[1:]))(context.rng_keys)
+    return jnp.where(context.as_laid_out(keep), x / (1 - rate), 0)

@@ -12,12 +12,12 @@ from jaxtyping import Array, Float, Int
 
 from ...configs.families.mixtral import MixtralConfig
 from ...sharding.axes import constrain, mesh_axes, on_one_device, shard_count, spec
-from ...sharding.experts import Tokens, over_experts
+from ...sharding.expert_parallel import TokenStates, over_experts
 from ...sharding.routing import Routing, queue_up
-from ..context import Auxiliary, Compute, Context
+from ..context import Auxiliary, ComputeOptions, Context
 from ..kernels.grouped_matmul import grouped_matmul
 from ..kernels.matmul import wide_einsum
-from .block import Stream
+from .block import Hidden
 from .linear import for_matmul, normal
 
 type Choices = Int[Array, "batch length k"]
@@ -31,11 +31,11 @@ class Router(nnx.Module):
         self.weight = normal((config.experts, config.d_model), (None, "embed"), config.init_std, rngs)
         self.config = config
 
-    def __call__(self, x: Stream, context: Context) -> tuple[Choices, Gates, Auxiliary]:
+    def __call__(self, x: Hidden, context: Context) -> tuple[Choices, Gates, Auxiliary]:
         """A token that goes to no expert, being padding or over capacity, chooses one past the last."""
         config, weight = self.config, for_matmul(self.weight, x, context)
         logits = constrain(wide_einsum("ble,xe->blx", x, weight), "batch", "length", None)
-        real = context.segments > 0
+        real = context.segment_ids > 0
         choices = jnp.where(real[..., None], _largest(logits, config.experts_per_token), config.experts)
 
         def picked(values: Float[Array, "batch length experts"]) -> Gates:
@@ -65,7 +65,7 @@ class Router(nnx.Module):
     def capacity(self, length: int, context: Context) -> int | None:
         """How many of a row's tokens an expert takes at most."""
         config = self.config
-        if not config.expert_capacity or context.cache is not None:
+        if not config.expert_capacity or context.kv_cache is not None:
             return None
         return math.ceil(config.expert_capacity * length * config.experts_per_token / config.experts)
 
@@ -79,7 +79,7 @@ class Experts(nnx.Module):
         self.down = normal((count, hidden, width), ("experts", "mlp", "embed"), config.residual_std, rngs)
 
     @jax.named_scope("experts")
-    def __call__(self, x: Stream, context: Context) -> tuple[Stream, Auxiliary]:
+    def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, Auxiliary]:
         choices, gates, report = self.router(x, context)
         params = (self.gate, self.up, self.down)
         weights = [for_matmul(param, x, context) for param in params]
@@ -100,21 +100,21 @@ def _largest(logits: Float[Array, "batch length experts"], k: int) -> Choices:
 
 
 def _run_experts(
-    compute: Compute,
+    compute: ComputeOptions,
     load: float,
-    tokens: Tokens,
+    tokens: TokenStates,
     choices: Int[Array, "tokens k"],
     gates: Float[Array, "tokens k"],
     weights: Sequence[Array],
     most: int,
-) -> Tokens:
+) -> TokenStates:
     """Sorts the tokens by expert, so that three grouped matmuls do all the work. Other choices add nothing."""
     gate, up, down = (weight.astype(tokens.dtype) for weight in weights)
     turn, sizes = queue_up(choices, len(gate))
     routing = Routing.to((sizes.cumsum() - sizes).at[choices].get(mode="fill", fill_value=most) + turn, most)
     matmul = functools.partial(grouped_matmul, sizes=sizes, compute=compute, even_load=min(load, most))
     rows = routing.dispatch(tokens)
-    gating, hidden = (checkpoint_name(matmul(rows, weight), "product") for weight in (gate, up))
+    gating, hidden = (checkpoint_name(matmul(rows, weight), "matmul") for weight in (gate, up))
     # With the gates applied here, no gradient needs the last matmul's result.
     hidden = jax.nn.silu(gating) * hidden * routing.dispatch_each(gates).astype(hidden.dtype)
     return routing.combine(matmul(hidden, down))

@@ -1,4 +1,4 @@
-"""Matrices: projections and lookup tables."""
+"""Matrices: projections and embeddings."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,7 @@ from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
-from ...sharding.axes import Axes, constrain, gathered, into_stream
+from ...sharding.axes import Axes, constrain, gathered, into_residual
 from ..context import Context
 from ..kernels.lookup import look_up
 from ..kernels.matmul import project
@@ -17,7 +17,7 @@ def normal(shape: tuple[int, ...], axes: Axes, std: float, rngs: nnx.Rngs) -> nn
 
 
 def for_matmul(param: nnx.Param, x: Array, context: Context) -> Array:
-    return gathered(param[...].astype(context.compute.travelling(x.dtype)), param.axes)
+    return gathered(param[...].astype(context.compute.wire_dtype(x.dtype)), param.axes)
 
 
 class Adapter(nnx.Module):
@@ -51,12 +51,12 @@ class Linear(nnx.Module):
         y = project(x, for_matmul(self.weight, x, context), context.compute.quantise)
         if self.adapter:
             y += self.adapter(x, context)
-        y = into_stream(y) if axes[0] == "embed" else constrain(y, "batch", "length", axes[0])
-        y = checkpoint_name(y, "product")
+        y = into_residual(y) if axes[0] == "embed" else constrain(y, "batch", "length", axes[0])
+        y = checkpoint_name(y, "matmul")
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
 
 
-class Table(nnx.Module):
+class Embedding(nnx.Module):
     def __init__(self, rows: int, width: int, axis: str, std: float, *, rngs: nnx.Rngs) -> None:
         self.weight = normal((rows, width), (axis, "embed"), std, rngs)
 
@@ -64,3 +64,14 @@ class Table(nnx.Module):
         self, ids: Int[Array, "batch length"], context: Context
     ) -> Float[Array, "batch length embed"]:
         return look_up(self.weight[...], self.weight.axes, ids, context.compute.dtype)
+
+
+class Dense(nnx.Module):
+    """A small projection outside the blocks, in float32 and never quantised."""
+
+    def __init__(self, inputs: int, outputs: int, std: float, *, rngs: nnx.Rngs) -> None:
+        self.weight = normal((outputs, inputs), (None, "embed"), std, rngs)
+        self.bias = nnx.Param(jnp.zeros(outputs), axes=(None,))
+
+    def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
+        return x.astype(jnp.float32) @ gathered(self.weight[...], self.weight.axes).T + self.bias[...]

@@ -27,6 +27,6 @@ class Rotary:
         if not scaling:
             return frequencies
         turns = frequencies * scaling.original_max_position_embeddings / (2 * np.pi)
-        kept = np.interp(turns, [scaling.low_freq_factor, scaling.high_freq_factor], [0, 1])
-        kept *= scaling.rope_type == "llama3"
+        bounds = [scaling.low_freq_factor, scaling.high_freq_factor]
+        kept = np.interp(turns, bounds, [0, 1]) if scaling.rope_type == "llama3" else 0
         return frequencies * (kept + (1 - kept) / scaling.factor)

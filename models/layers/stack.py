@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Int
+from jaxtyping import Array, Int, Key
 
-from ...sharding.axes import STREAM, Axes, constrain, on_one_device
-from ...sharding.pipeline import run_pipeline
-from ..context import Auxiliary, Compute, Context
-from .block import Layer, Stream
+from ...sharding.axes import RESIDUAL, Axes, constrain, on_one_device
+from ...sharding.pipeline_parallel import run_pipeline
+from ..context import Auxiliary, ComputeOptions, Context
+from .block import Hidden, Layer
 
 # Casts and gathers are always done again, or each device would end up holding every layer's whole weights.
 # A broadcast is larger than what it is made from.
@@ -28,7 +28,7 @@ _NEVER_SAVED = (
 )
 _SAVED = {
     "none": lambda op, *_, **__: op.name not in _NEVER_SAVED,
-    "dots": jax.checkpoint_policies.save_only_these_names("product", "attention"),
+    "dots": jax.checkpoint_policies.save_only_these_names("matmul", "attention"),
     "attention": jax.checkpoint_policies.save_only_these_names("attention"),
     "full": jax.checkpoint_policies.nothing_saveable,
     "offload": jax.checkpoint_policies.save_and_offload_only_these_names(
@@ -42,15 +42,22 @@ _SAVED = {
 
 class Stack(nnx.Module):
     def __init__(self, make_block: Callable[[nnx.Rngs], Layer], layers: int, *, rngs: nnx.Rngs) -> None:
-        self.block = jax.vmap(lambda key: make_block(nnx.Rngs(key)))(jax.random.split(rngs.params(), layers))
+        def block(key: Key[Array, ""]) -> Layer:
+            made = make_block(nnx.Rngs(key))
+            # Once they are stacked, nothing would tell the layers' dimension from a plain Flax layer's own.
+            for param in filter(_is_param, jax.tree.leaves(made, is_leaf=_is_param)):
+                param.set_metadata(axes=logical_axes(param))
+            return made
+
+        self.block = jax.vmap(block)(jax.random.split(rngs.params(), layers))
         self.layers = layers
 
-    def __call__(self, x: Stream, context: Context) -> tuple[Stream, Auxiliary]:
+    def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, Auxiliary]:
         compute = context.compute
         remat = functools.partial(_remat, compute)
         axes = [logical_axes(param) for param in jax.tree.leaves(self.block, is_leaf=_is_param)]
         narrow = _narrow(
-            self.block, compute.travelling(x.dtype) if compute.cast_once or compute.pipeline else jnp.float32
+            self.block, compute.wire_dtype(x.dtype) if compute.cast_once or compute.pipeline else jnp.float32
         )
         if compute.pipeline:
             return run_pipeline(compute.pipeline, _layer, remat, self.block, narrow, axes, x, context)
@@ -82,19 +89,20 @@ def _is_param(node: Any) -> bool:
     return isinstance(node, nnx.Variable)
 
 
-def _layer(x: Stream, block: Any, index: Int[Array, ""], context: Context) -> tuple[Stream, Auxiliary]:
-    x, auxiliary = block(constrain(x, *STREAM), context.at_layer(index))
-    return constrain(x, *STREAM), auxiliary
+def _layer(x: Hidden, block: Any, index: Int[Array, ""], context: Context) -> tuple[Hidden, Auxiliary]:
+    x, auxiliary = block(constrain(x, *RESIDUAL), context.at_layer(index))
+    return constrain(x, *RESIDUAL), auxiliary
 
 
-def _remat(compute: Compute, layer: Callable[..., Any]) -> Callable[..., Any]:
+def _remat(compute: ComputeOptions, layer: Callable[..., Any]) -> Callable[..., Any]:
+    """Gradient checkpointing."""
     policy = _SAVED[compute.remat]
     if compute.remat == "none" and compute.platform != "cpu":
         policy = _matmuls_and_messages
     elif compute.remat == "none" and on_one_device():
         return layer
 
-    def named(x: Stream, *rest: Any) -> Any:
+    def named(x: Hidden, *rest: Any) -> Any:
         return layer(checkpoint_name(x, "block_input"), *rest)
 
     return jax.checkpoint(named, policy=policy, prevent_cse=not compute.scan)
@@ -105,7 +113,7 @@ def _matmuls_and_messages(op: Any, *args: Any, **params: Any) -> bool:
     return op.name in ("all_to_all", "top_k") or _SAVED["dots"](op, *args, **params)
 
 
-def _unrolled(apply: Callable[[Stream, Any], tuple[Stream, Auxiliary]], x: Stream, layers: Any) -> Any:
+def _unrolled(apply: Callable[[Hidden, Any], tuple[Hidden, Auxiliary]], x: Hidden, layers: Any) -> Any:
     """`scan` as straight-line code. Unlike `scan(unroll=True)`, it doesn't stack what the backward pass saves."""
     leaves, structure = jax.tree.flatten(layers)
     apply, reported = jax.jit(apply), []  # Traced once for all layers.

@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import pytest
 
 from meshrun.configs import load_config
+from meshrun.diagnostics.aot import compile_report, compile_step, step_on
+from meshrun.diagnostics.collectives import calls_of, find_collectives
+from meshrun.diagnostics.hlo import parse, walk
+from meshrun.diagnostics.matmuls import find_matmuls
 from meshrun.planner import plan
 from meshrun.planner.cluster import compilable
-from meshrun.sharding.collectives import calls_of, find_collectives
-from meshrun.sharding.hlo import parse, walk
-from meshrun.sharding.matmuls import find_matmuls
-from meshrun.trainer.ahead import compile_report, compile_step, program_on
 from meshrun.trainer.memory import device_bytes
 from tests.support import meshrun
 
@@ -33,10 +33,10 @@ def config_of(*keys):
 
 class Step:
     def __init__(self, on, *keys):
-        self.program, compiler = program_on(config_of(*keys), compilable(on))
-        self.compiled = compile_step(self.program, compiler)
+        self.step, compiler = step_on(config_of(*keys), compilable(on))
+        self.compiled = compile_step(self.step, compiler)
         self.entry = parse(self.compiled.text)
-        self.collectives = find_collectives(self.entry, self.program.layout)
+        self.collectives = find_collectives(self.entry, self.step.model.layout)
         self.matmuls = find_matmuls(self.entry)
 
     def sent(self, kind, axis):
@@ -49,7 +49,7 @@ class Step:
         return sum(flops for each, flops in self.matmuls.items() if scope in each.origin)
 
     def weights(self, *names):
-        params = self.program.state.params
+        params = self.step.state_shapes.params
         return sum(
             x.size for name in names for x in jax.tree.leaves(params[name]) if x.shape[-1] * x.size > 2**24
         )
@@ -83,7 +83,7 @@ def test_every_gather_in_the_layer_loop_overlaps_a_matmul_and_the_planner_knows_
 def test_a_pipelines_weights_and_gradients_travel_once():
     keys = ["mesh={data: 2, stage: 2, fsdp: 2}", "data.batch_size=32"]
     few, many = (Step("h100:8", *keys, f"step.microbatches={count}") for count in (2, 8))
-    own = device_bytes(many.program.state.params)
+    own = device_bytes(many.step.state_shapes.params)
     assert many.sent("all-gather", "fsdp") == pytest.approx(own, rel=0.01)
     assert 0 < many.sent("reduce-scatter", "fsdp") + many.sent("all-reduce", "fsdp") < 1.3 * own
     assert 0 < many.sent("all-reduce", "data") <= own
@@ -100,7 +100,9 @@ def test_gradients_can_be_summed_in_float32_with_no_float32_matmul():
 
 def test_microbatches_in_fp8_sum_their_gradients_over_data_once():
     step = Step("h100:2", "mesh={data: 2}", "step.microbatches=4", "step.precision=fp8", "model.layers=2")
-    assert step.sent("all-reduce", "data") == pytest.approx(device_bytes(step.program.state.params), rel=0.01)
+    assert step.sent("all-reduce", "data") == pytest.approx(
+        device_bytes(step.step.state_shapes.params), rel=0.01
+    )
     assert step.flops("mlp") == pytest.approx(4 * 2048 * 2 * 1024 * 3072 * 2 * 11, rel=0.01)
     assert all("f8e" in each.operands[0] for each in step.matmuls if "mlp" in each.origin)
 
@@ -133,7 +135,7 @@ def test_experts_do_their_own_work_in_buffers_that_do_not_grow_with_the_axis():
         for n, precision in ((2, "int8"), (8, "bf16"))
     )
     for step in narrow, wide:
-        k = step.program.config.model.experts_per_token
+        k = step.step.config.model.experts_per_token
         assert step.flops("experts") == pytest.approx(2048 * k * 2 * 1024 * 384 * 2 * 11, rel=0.03)
     assert wide.sent("all-to-all", "expert") == narrow.sent("all-to-all", "expert") > 0
     assert wide.compiled.memory.temp_size_in_bytes <= narrow.compiled.memory.temp_size_in_bytes
@@ -153,7 +155,7 @@ def test_experts_do_their_own_work_in_buffers_that_do_not_grow_with_the_axis():
 )
 def test_other_chips_compile_the_kernels(on, keys):
     step = Step(on, *keys)
-    assert step.program.notes == []
+    assert step.step.model.notes == []
     assert re.search(r"xla\.gpu\.triton", step.compiled.text)
     assert sum(flops for each, flops in step.matmuls.items() if each.in_float32) < 1e-4 * step.matmuls.total()
 

@@ -15,7 +15,8 @@ import yaml
 
 from meshrun.configs import InputError
 from meshrun.launch.job import Job
-from meshrun.launch.k8s import Kubernetes, KubernetesSettings
+from meshrun.launch.k8s.launcher import Kubernetes
+from meshrun.launch.k8s.settings import KubernetesSettings
 from meshrun.launch.snapshot import Snapshot
 from tests.support import meshrun
 

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import pytest
 
-from meshrun.launch.gcloud import ADDRESS, PROJECT, STANDING, Pod, described, gcloud
-from meshrun.launch.tpu_settings import TpuSettings
+from meshrun.launch.tpu.gcloud import ADDRESS, PROJECT, STANDING, Pod, described, gcloud
+from meshrun.launch.tpu.settings import TpuSettings
 from tests.gcs import namespace
 
 pytestmark = pytest.mark.cluster

@@ -14,7 +14,7 @@ import pytest
 from meshrun.configs import InputError
 from meshrun.launch.job import Job
 from meshrun.launch.restarts import RestartPolicy
-from meshrun.launch.slurm import Slurm, SlurmSettings
+from meshrun.launch.slurm.launcher import Slurm, SlurmSettings
 from meshrun.launch.snapshot import Snapshot
 from tests.support import TINY, losses, meshrun, rows, wait_for
 

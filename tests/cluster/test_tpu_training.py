@@ -48,7 +48,7 @@ def test_a_preempted_run_finishes_from_its_checkpoint_with_the_losses_of_one_pro
     launched = meshrun(*TPU, "--spot", *CONFIG, f"run.dir={run}")
     assert "share no disk" in launched.stderr
     wait_for(lambda: kept_steps(run), 240)
-    cloud.gcloud("pre-empt", "pod")
+    cloud.gcloud("preempt", "pod")
     assert len(losses(run)) < STEPS
 
     assert "step" in meshrun("logs", run, "--follow").stdout

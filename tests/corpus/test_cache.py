@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 import tensorstore as ts
 
-from meshrun.configs.errors import InputError
-from meshrun.configs.paths import as_path
+from meshrun.common.errors import InputError
+from meshrun.common.paths import as_path
 from meshrun.corpus import build, cache, open_corpus, prepare
 from tests.corpus.samples import DOCUMENTS, byte_stream, jsonl, run_on, write
 

@@ -14,8 +14,8 @@ from PIL import Image
 from meshrun.cli.main import run
 from meshrun.configs import InputError
 from meshrun.corpus.tokens import EveryNth
-from meshrun.trainer.data.batches import EvalBatches, TrainBatches
-from meshrun.trainer.start import data_of
+from meshrun.trainer.data.loader import EvalBatches, TrainBatches
+from meshrun.trainer.plan import data_of
 from meshrun.trainer.tasks import make_task
 from tests.support import TINY, tiny, write_chat_tokenizer, write_records
 

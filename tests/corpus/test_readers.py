@@ -14,7 +14,7 @@ import zstandard
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from meshrun.configs.errors import InputError
+from meshrun.common.errors import InputError
 from meshrun.corpus import files, open_corpus, readers
 from tests.corpus.samples import DOCUMENTS, byte_stream, jsonl, run_on, write
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from meshrun.configs.errors import InputError
+from meshrun.common.errors import InputError
 from meshrun.corpus import load_tokenizer, open_corpus, open_eval, prepare
 from tests.corpus.samples import byte_stream, run_on, word_tokenizer, write
 

@@ -8,7 +8,7 @@ from huggingface_hub import errors
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from meshrun.configs.errors import InputError
+from meshrun.common.errors import InputError
 from meshrun.corpus import build, load_saved_tokenizer, load_tokenizer
 from tests.corpus.samples import DOCUMENTS, jsonl, library_tokenizer, word_tokenizer, write
 

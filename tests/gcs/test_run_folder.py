@@ -9,9 +9,11 @@ import urllib.request
 
 import pytest
 
+from meshrun.common.storage import children
 from meshrun.configs import InputError
-from meshrun.configs.storage import children
 from meshrun.journal import Journal, RunFolder, find_checkpoint, lines
+
+pytestmark = pytest.mark.integration
 
 RUN = "gs://bucket/runs/a"
 

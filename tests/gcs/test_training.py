@@ -5,9 +5,11 @@ import sys
 
 import pytest
 
-from meshrun.configs.paths import Path
-from meshrun.configs.storage import children
+from meshrun.common.paths import Path
+from meshrun.common.storage import children
 from meshrun.journal import RunFolder
+
+pytestmark = pytest.mark.integration
 
 CONFIG = """
 model: {family: llama, layers: 1, d_model: 16, heads: 2, kv_heads: 2, head_dim: 8, mlp_dim: 32}
@@ -25,7 +27,6 @@ def meshrun(*arguments):
     return result.stdout
 
 
-@pytest.mark.slow
 def test_a_run_with_everything_in_a_bucket_equals_a_local_one(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XLA_FLAGS", "")  # One device, whatever the other tests simulate.

@@ -1,8 +1,12 @@
+import pytest
+
 from meshrun.cli.main import run
-from meshrun.configs.paths import Path
+from meshrun.common.paths import Path
 from meshrun.journal import Journal, RunFolder
 from meshrun.journal.profiles import leave_request, take_request
 from tests.journal.test_report import figures, values
+
+pytestmark = pytest.mark.integration
 
 
 def test_a_running_job_in_a_bucket_is_reported_into_a_bucket_and_asked_for_a_profile():

@@ -4,8 +4,8 @@ import platform
 import numpy as np
 import pytest
 
+from meshrun.common.paths import Path
 from meshrun.configs import InputError
-from meshrun.configs.paths import Path
 from meshrun.journal import RunFolder, find_checkpoint
 from meshrun.journal.folder import ORBAX_MARKER
 

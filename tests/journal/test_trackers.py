@@ -107,15 +107,14 @@ def test_a_rollback_during_a_failure_is_not_forgotten(tmp_path, monkeypatch):
 
 
 def test_a_tracker_that_hangs_holds_up_only_the_end_and_hides_no_error(tmp_path, monkeypatch):
-    released = threading.Event()
-    monkeypatch.setattr(to_tensorboard.EventFiles, "write", lambda *_: released.wait(30))
+    released, answered = threading.Event(), []
+    monkeypatch.setattr(to_tensorboard.EventFiles, "write", lambda *_: answered.append(released.wait(30)))
     monkeypatch.setattr(trackers, "CLOSE_SECONDS", 0.2)
-    began = time.monotonic()
     with pytest.raises(KeyError), tracked(tmp_path, ON) as run:  # noqa: PT012
         run.log(1, 2, loss=1)
         run.rewind(1)
         raise KeyError
-    assert time.monotonic() - began < 10
+    assert not answered
     (complaint,) = run.complaints
     assert "did not answer in time" in complaint
     released.set()

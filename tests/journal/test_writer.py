@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from meshrun.configs.storage import write_atomically
+from meshrun.common.storage import write_atomically
 from meshrun.journal import Journal, RunFolder
 
 

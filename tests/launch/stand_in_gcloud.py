@@ -131,7 +131,7 @@ def main(arguments):
             show(node_now(node)[1], flags["format"])
         case ["compute", "tpus", "tpu-vm", "ssh", node]:
             ssh(node, flags)
-        case ["pre-empt", name]:
+        case ["preempt", name]:
             resource = load(name)
             store(name, resource | {"state": {"state": "SUSPENDED", "stateInitiator": "SERVICE"}})
             power_off(f"{FOLDER}/hosts/{resource['disks']}")

@@ -10,23 +10,25 @@ import time
 import psutil
 import pytest
 
-from meshrun.launch import agent_board
-from meshrun.launch.agent_board import BY_USER, Beat, Board, Orders
+from meshrun.launch.agent import board as agent_board
+from meshrun.launch.agent.board import BY_USER, Beat, Board, Orders
 from tests.gcs import namespace
 from tests.support import rows, wait_for
 
+pytestmark = pytest.mark.integration
+
 AGENT = """
 import json, pathlib, sys
-from meshrun.launch.agent import Agent
-from meshrun.launch.agent_lead import Plan
-from meshrun.launch.agent_board import Board
+from meshrun.launch.agent.agent import Agent
+from meshrun.launch.agent.lead import Assignment
+from meshrun.launch.agent.board import Board
 from meshrun.launch.restarts import RestartPolicy
 
 process, run_dir, plan = json.loads(sys.argv[1])
 plan["restart"] = RestartPolicy(plan["restart"], first_delay=0.01, smaller=plan.pop("smaller", ()))
 board = Board(run_dir, "launch")
 board.poll_seconds = 0.02
-sys.exit(Agent(Plan(**plan), board, process, pathlib.Path(f"{process}.log")).run())
+sys.exit(Agent(Assignment(**plan), board, process, pathlib.Path(f"{process}.log")).run())
 """
 PRELUDE = """
 p=$MESHRUN_PROCESS

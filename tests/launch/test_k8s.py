@@ -14,7 +14,8 @@ from hypothesis import strategies as st
 
 from meshrun.configs import InputError
 from meshrun.launch.job import Job
-from meshrun.launch.k8s import Kubernetes, KubernetesSettings
+from meshrun.launch.k8s.launcher import Kubernetes
+from meshrun.launch.k8s.settings import KubernetesSettings
 from meshrun.launch.site import Site
 from meshrun.launch.snapshot import Snapshot, take_snapshot
 

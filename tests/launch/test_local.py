@@ -8,7 +8,7 @@ import pytest
 
 from meshrun.journal import RunFolder
 from meshrun.journal.faults import first_fault, record_fault
-from meshrun.launch.k8s import Kubernetes
+from meshrun.launch.k8s.launcher import Kubernetes
 from meshrun.launch.record import Launch, load_launch, place_for_record
 from tests.support import MESHRUN, TINY, kept_steps, meshrun, wait_for
 
@@ -20,7 +20,7 @@ def status(run):
     return json.loads(meshrun("status", run, "--json").stdout)
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_job_is_watched_and_stopped_from_another_terminal(tmp_path):
     run = tmp_path / "50% $(of) it's"
     words = [*LOCAL, f"run.dir={run.name}", "run.steps=1000000", "checkpoint.every=5"]
@@ -48,7 +48,7 @@ def test_the_first_error_is_shown_and_not_its_echoes(tmp_path):
         """
 import os
 if os.environ.get("MESHRUN_PROCESS") == "1":
-    from meshrun.trainer.data.batches import TrainBatches
+    from meshrun.trainer.data.loader import TrainBatches
     def read(*_):
         raise OSError("the disk is on fire, says process one")
     TrainBatches.read = read

@@ -4,12 +4,12 @@ from hypothesis import strategies as st
 
 from meshrun.configs import InputError
 from meshrun.journal import Journal, RunFolder
-from meshrun.launch.k8s import Kubernetes
+from meshrun.launch.k8s.launcher import Kubernetes
 from meshrun.launch.local import Local
 from meshrun.launch.prepare import smaller_sizes
 from meshrun.launch.restarts import RestartPolicy, Tally
-from meshrun.launch.tpu import Tpu
-from meshrun.launch.tpu_settings import TpuSettings
+from meshrun.launch.tpu.launcher import Tpu
+from meshrun.launch.tpu.settings import TpuSettings
 from tests.support import tiny
 
 

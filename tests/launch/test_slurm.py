@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from meshrun.configs import InputError
 from meshrun.launch.job import Job
 from meshrun.launch.restarts import RestartPolicy
-from meshrun.launch.slurm import Slurm, SlurmSettings
+from meshrun.launch.slurm.launcher import Slurm, SlurmSettings
 from meshrun.launch.snapshot import Snapshot
 
 STAND_INS = {

@@ -15,13 +15,13 @@ from meshrun.cli.arguments import parse
 from meshrun.cli.main import build_parser
 from meshrun.configs import InputError
 from meshrun.journal import RunFolder
-from meshrun.launch.agent_board import Beat, Board, Orders, Outcome
+from meshrun.launch.agent.board import Beat, Board, Orders, Outcome
 from meshrun.launch.job import Job
 from meshrun.launch.record import load_launch
 from meshrun.launch.restarts import RestartPolicy
 from meshrun.launch.site import validated
 from meshrun.launch.snapshot import Snapshot
-from meshrun.launch.ssh import Ssh, SshSettings
+from meshrun.launch.ssh.launcher import Ssh, SshSettings
 from tests.support import wait_for
 
 # Like the real one, it joins its words for a shell, and forwards no environment.

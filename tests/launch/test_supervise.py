@@ -13,6 +13,8 @@ from meshrun.launch.job import Job
 from meshrun.launch.restarts import RestartPolicy
 from meshrun.launch.supervise import supervise
 
+pytestmark = pytest.mark.integration
+
 LAUNCHER = """
 import json, sys
 from pathlib import Path

@@ -10,17 +10,19 @@ from pathlib import Path
 import psutil
 import pytest
 
-from meshrun.configs.errors import InputError
-from meshrun.launch.gcloud import Pod
+from meshrun.common.errors import InputError
 from meshrun.launch.job import Job
 from meshrun.launch.restarts import RestartPolicy
 from meshrun.launch.site import validated
 from meshrun.launch.snapshot import Snapshot
-from meshrun.launch.tpu import Tpu
-from meshrun.launch.tpu_settings import TpuSettings
-from meshrun.launch.tpu_supervisor import load_state
+from meshrun.launch.tpu.gcloud import Pod
+from meshrun.launch.tpu.launcher import Tpu
+from meshrun.launch.tpu.settings import TpuSettings
+from meshrun.launch.tpu.supervisor import load_state
 from tests.launch.tpu_cloud import stand_in_cloud
 from tests.support import wait_for
+
+pytestmark = pytest.mark.integration
 
 START = b"""\
 here=$(dirname "$0")
@@ -164,7 +166,7 @@ def test_a_slice_is_created_recreated_after_a_preemption_and_deleted_at_the_end(
     (cloud.folder / "refuse-describe").unlink()
 
     (cloud.folder / "refuse-create").write_text("Quota exhausted")
-    cloud.gcloud("pre-empt", "pod")
+    cloud.gcloud("preempt", "pod")
     wait_for(lambda: len(cloud.calls("create")) > 2)
     (cloud.folder / "refuse-create").unlink()
     run.starts(2)
@@ -250,7 +252,7 @@ def test_launching_again_adopts_and_without_a_supervisor_host_0_deletes(tmp_path
     run.submit()
     wait_for(lambda: len(cloud.calls("describe")) > seen + 2)
     assert (run.progress().state, len(run.starts()), len(cloud.calls("create"))) == ("running", 1, 1)
-    cloud.gcloud("pre-empt", "pod")
+    cloud.gcloud("preempt", "pod")
     run.starts(2)
 
     run.kill_supervisor()

@@ -9,7 +9,7 @@ from meshrun.configs.families.mixtral import MixtralConfig
 from meshrun.models.context import Context
 from meshrun.models.layers.experts import Experts
 from meshrun.planner.counts import flops_per_token
-from tests.support import assert_trees_close, packed_batch, perturbed, program
+from tests.support import assert_trees_close, packed_batch, perturbed, step_of
 
 SHAPE = {"layers": 1, "d_model": 8, "mlp_dim": 12, "experts": 4, "init_std": 0.5}
 
@@ -58,10 +58,10 @@ def test_routing_matches_a_loop_over_tokens(factor, capacity):
     ("keys", "devices"), [((), 1), (("step.microbatches=4", "mesh={expert: 2, context: 2}"), 4)]
 )
 def test_a_uniform_router_costs_just_the_coefficient(keys, devices):
-    ours = program("model.family=mixtral", "model.experts_per_token=1", *keys, devices=devices)
+    ours = step_of("model.family=mixtral", "model.experts_per_token=1", *keys, devices=devices)
     state = ours.initialise()
     state.params["stack"]["block"]["mlp"]["router"]["weight"] *= 0
-    loss, gradients = ours.jit(ours.step.gradients)(state.params, packed_batch(ours.config), 0)
+    loss, gradients = ours.model.jit(ours.objective.gradients)(state.params, packed_batch(ours.config), 0)
     np.testing.assert_allclose(loss.metrics["balance_loss"] / loss.weight, 0.01, rtol=1e-6)
     # With one expert a token, only the router's own losses reach it.
     assert np.abs(gradients["stack"]["block"]["mlp"]["router"]["weight"]).max() > 1e-5
@@ -71,11 +71,13 @@ def test_a_uniform_router_costs_just_the_coefficient(keys, devices):
 def test_no_token_is_dropped_when_all_choose_the_same_experts(mesh):
     """They are on one shard, which takes three rounds of the all-to-all to get them."""
     keys = ["model.family=mixtral", "model.experts=8", "step.remat=full"]
-    plain, sharded = program(*keys), program(*keys, f"mesh={mesh}", "step.interleave=1", devices=8)
+    plain, sharded = step_of(*keys), step_of(*keys, f"mesh={mesh}", "step.interleave=1", devices=8)
     params, batch = perturbed(plain.initialise().params), packed_batch(plain.config)
     params["stack"]["block"]["mlp"]["router"]["weight"] *= 0
     expected, actual = (
-        jax.device_get(p.jit(p.step.gradients)(jax.device_put(params, p.layout.sharding()), batch, 0))
+        jax.device_get(
+            p.model.jit(p.objective.gradients)(jax.device_put(params, p.model.layout.sharding()), batch, 0)
+        )
         for p in (plain, sharded)
     )
     assert np.count_nonzero(expected[0].metrics["expert_load"]) == 2

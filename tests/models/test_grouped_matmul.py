@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from meshrun.models.context import Compute
+from meshrun.models.context import ComputeOptions
 from meshrun.models.kernels.grouped_matmul import grouped_matmul
 
 
@@ -46,7 +46,7 @@ def errors(compute, sizes, inputs, outputs, spare):
     ids=str,
 )
 def test_results_and_gradients_ignore_the_rows_of_no_group(kernel, sizes, inputs, outputs, spare):
-    assert np.max(errors(Compute(grouped_matmul=kernel), sizes, inputs, outputs, spare)) < 1e-5
+    assert np.max(errors(ComputeOptions(grouped_matmul=kernel), sizes, inputs, outputs, spare)) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -54,5 +54,5 @@ def test_results_and_gradients_ignore_the_rows_of_no_group(kernel, sizes, inputs
     [("pallas", "fp8", 0.06), ("pallas", "int8", 0.02), ("xla", "int8", 0.02)],
 )
 def test_quantised_groups_are_coarse_but_close(kernel, precision, most):
-    found = errors(Compute(jnp.bfloat16, precision, grouped_matmul=kernel), [70, 0, 30], 64, 48, 5)
+    found = errors(ComputeOptions(jnp.bfloat16, precision, grouped_matmul=kernel), [70, 0, 30], 64, 48, 5)
     assert most / 4 < found[0] <= np.max(found) < most

@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 
 from meshrun.cli.main import run
 from meshrun.configs import InputError, load_config
-from meshrun.configs.hub_config import config_for_hub
+from meshrun.configs.hub.config_json import config_for_hub
 from meshrun.models.hub import read
 from tests.support import REFERENCES, assert_trees_equal, opened, tensors, tiny
 

@@ -1,4 +1,7 @@
-"""Logits, gradients and files against Transformers, through the models that references/make.py writes."""
+"""Logits, gradients and files against Transformers, through the models that references/make.py writes.
+
+They run optimised code, as users do.
+"""
 
 import json
 
@@ -7,12 +10,13 @@ import pytest
 
 from meshrun.cli.main import run
 from meshrun.configs.families import FAMILIES
-from meshrun.configs.init_from import describe
+from meshrun.configs.hub.init_from import describe
+from meshrun.inference import export
+from meshrun.inference.source import open_model
 from meshrun.planner.counts import parameters
-from meshrun.trainer import export
-from meshrun.trainer.data.packing import pack
-from meshrun.trainer.saved_model import open_model
-from tests.support import REFERENCES, assert_trees_close, logits_of, opened, tensors
+from meshrun.trainer.objective import Objective
+from meshrun.trainer.tasks.language_modelling import pack
+from tests.support import OPTIMISED, REFERENCES, assert_trees_close, logits_of, opened, tensors
 
 MODELS = sorted(path.parent.name for path in REFERENCES.glob("*/config.json"))
 
@@ -24,7 +28,8 @@ def test_every_family_has_a_reference():
 @pytest.mark.parametrize("name", MODELS)
 def test_logits_and_the_number_of_parameters_match(name):
     expected, (ours, weights) = np.load(REFERENCES / name / "expected.npz"), opened(REFERENCES / name)
-    np.testing.assert_allclose(logits_of(ours, weights, expected["inputs"]), expected["logits"], atol=1e-4)
+    logits = logits_of(ours, weights, expected["inputs"], compiler_options=OPTIMISED)
+    np.testing.assert_allclose(logits, expected["logits"], atol=1e-4)
     assert parameters(ours.config.model) == sum(array.size for array in tensors(REFERENCES / name).values())
 
 
@@ -34,7 +39,7 @@ def test_the_loss_and_its_gradients_match(name):
     keys = ["data.seq_len=12", *["model.balance_loss=0", "model.router_z_loss=0"] * (name == "mixtral")]
     ours, weights = opened(REFERENCES / name, *keys)
     batch = pack(list(expected["inputs"]) * 4, 12, eos_id=-1)
-    loss, gradients = ours.jit(ours.step.gradients)(weights, batch, 0)
+    loss, gradients = ours.jit(Objective(ours).gradients, compiler_options=OPTIMISED)(weights, batch, 0)
     np.testing.assert_allclose(loss.total / loss.weight, expected["loss"], rtol=1e-5)
     assert_trees_close(gradients, opened(REFERENCES / name / "gradients")[1], atol=1e-5)
 

@@ -35,7 +35,7 @@ def test_every_layout_found_is_a_valid_config_that_fits(preset, name, chips, bat
 
 
 def test_train_takes_the_layout_that_plan_shows(plan):
-    config = search.layout_for_devices(load_config("llama3-70b"), "NVIDIA H100 80GB HBM3", 64, islands=8)
+    config = search.layout_for_devices(load_config("llama3-70b"), "NVIDIA H100 80GB HBM3", 64, domains=8)
     assert dict(config.mesh) == plan("llama3-70b", "--on", "h100:64")["mesh"]
     assert config.step.remat == "full", "as the preset says"
 

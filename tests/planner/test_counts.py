@@ -5,8 +5,8 @@ import pytest
 from meshrun.configs import load_config
 from meshrun.planner.chips import peak_flops
 from meshrun.planner.counts import flops_per_token, parameters
-from meshrun.trainer.watch.gauges import speed_metrics
-from tests.support import program
+from meshrun.trainer.monitor.gauges import speed_metrics
+from tests.support import step_of
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_flops_are_six_for_each_weight_plus_half_of_full_attention():
 )
 def test_flops_are_those_that_xla_counts_in_an_unrolled_step(family):
     model = f"model={{layers: 2, d_model: 1024, heads: 8, vocab_size: 1024, {family}}}"
-    unrolled = program(model, "data.seq_len=512", "step.scan=false")
+    unrolled = step_of(model, "data.seq_len=512", "step.scan=false")
     counted = unrolled.compile().cost_analysis()["flops"] / unrolled.config.data.tokens_per_step
     assert flops_per_token(unrolled.config.model, 512) == pytest.approx(counted, rel=0.03)
 

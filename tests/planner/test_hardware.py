@@ -82,6 +82,7 @@ def test_a_pilot_run_makes_the_plan_match_it(plan, refusal, laptop, tmp_path):
     assert "measured cpu, which no --on names" in refusal(*words, "--on", "h100:8")
 
 
+@pytest.mark.integration
 def test_the_doctors_report_replaces_the_rates(plan, laptop, tmp_path):
     report = tmp_path / "doctor.json"
     report.write_text(meshrun("doctor", "--json", cwd=tmp_path, env={"JAX_NUM_CPU_DEVICES": "1"}).stdout)

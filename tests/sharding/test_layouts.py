@@ -13,8 +13,8 @@ from meshrun.configs.families import FAMILIES
 from meshrun.configs.mesh import MeshConfig
 from meshrun.models.kernels import cross_entropy
 from meshrun.sharding import vocabulary
-from meshrun.trainer.placement import Place, shardings, stored_form
-from tests.support import assert_trees_close, assert_trees_equal, packed_batch, perturbed, program
+from meshrun.sharding.placement import Placement, shardings, stored_shapes, to_stored
+from tests.support import assert_trees_close, assert_trees_equal, packed_batch, perturbed, step_of
 
 # Three layers, which two stages don't divide.
 GEMMA = ["model.sliding_window=6", "model.full_attention_layers=[1]"]
@@ -52,9 +52,18 @@ MIXES = [
     ("fsdp", "expert", "context"),
     ("stage", "context", "tensor"),
 ]
+# CI has every pair of axes, with the families in turn. Only a mixture of experts puts `expert` to its own use.
+_DENSE, _SPARSE = (
+    itertools.cycle(["llama", "gemma3", "bert", "qwen2"]),
+    itertools.cycle(["mixtral", "qwen3_moe"]),
+)
+PAIRS = {(next(_SPARSE if "expert" in mix else _DENSE), mix) for mix in itertools.combinations(AXES, 2)}
 ALL = [
     pytest.param(
-        family, "{" + ", ".join(f"{axis}: 2" for axis in mix) + "}", "step.scan=true", marks=pytest.mark.slow
+        family,
+        "{" + ", ".join(f"{axis}: 2" for axis in mix) + "}",
+        "step.scan=true",
+        marks=pytest.mark.integration if (family, mix) in PAIRS else pytest.mark.slow,
     )
     for family in MODELS
     for mix in MIXES
@@ -66,13 +75,13 @@ def model_keys(family):
 
 
 def on_mesh(mesh, *overrides):
-    return program(*overrides, f"mesh={mesh}", devices=math.prod(yaml.safe_load(mesh).values()))
+    return step_of(*overrides, f"mesh={mesh}", devices=math.prod(yaml.safe_load(mesh).values()))
 
 
 def random_batch(ours):
     config, rng = ours.config, np.random.default_rng(0)
     if config.task.name == "classify":
-        images = rng.integers(256, size=ours.batch["images"].shape, dtype=np.uint8)
+        images = rng.integers(256, size=ours.objective.batch_shapes["images"].shape, dtype=np.uint8)
         return {"images": images, "labels": rng.integers(3, size=8), "weights": np.float32([1] * 7 + [0])}
     if config.task.name == "dpo":
         return jax.tree.map(
@@ -82,22 +91,24 @@ def random_batch(ours):
 
 
 def loss_and_gradients(ours, weights):
-    places = ours.places.params, ours.frozen_places
+    places = ours.placements.params, ours.frozen_placements
 
     def run(weights, batch):
-        params, frozen = jax.tree.map(Place.to_live, places, weights)
-        loss, gradients = ours.step.gradients(params, batch, 3, frozen=frozen)
+        params, frozen = jax.tree.map(Placement.to_live, places, weights)
+        loss, gradients = ours.objective.gradients(params, batch, 3, frozen=frozen)
         means = jax.tree.map(lambda total: total / loss.weight, (loss.total, loss.metrics))
-        return means, jax.tree.map(Place.to_stored, places[0], gradients)
+        return means, jax.tree.map(Placement.to_stored, places[0], gradients)
 
-    placed = jax.device_put((weights, random_batch(ours)), shardings((stored_form(places), ours.batch)))
-    return jax.device_get(ours.jit(run)(*placed))
+    placed = jax.device_put(
+        (weights, random_batch(ours)), shardings((stored_shapes(places), ours.objective.batch_shapes))
+    )
+    return jax.device_get(ours.model.jit(run)(*placed))
 
 
 @functools.cache
 def on_one_device(family):
-    ours = program(*model_keys(family))
-    weights = perturbed((ours.initialise().params, ours.first_frozen({})))
+    ours = step_of(*model_keys(family))
+    weights = perturbed((ours.initialise().params, ours.initial_frozen()))
     return weights, loss_and_gradients(ours, weights)
 
 
@@ -126,13 +137,13 @@ def test_every_family_is_covered():
 
 def test_initial_weights_do_not_depend_on_the_mesh():
     ours = on_mesh("{stage: 2, fsdp: 2, tensor: 2}", "model.layers=3")
-    assert_trees_equal(ours.to_stored(ours.initialise()), program("model.layers=3").initialise())
+    assert_trees_equal(to_stored(ours.placements, ours.initialise()), step_of("model.layers=3").initialise())
 
 
 def test_weights_are_created_sharded():
     ours = on_mesh("{fsdp: 4, tensor: 2}", "model={d_model: 1024, heads: 8, layers: 4, vocab_size: 16384}")
     compiled = ours.initialise.lower().compile()
-    whole = sum(4 * leaf.size for leaf in jax.tree.leaves(ours.state))
+    whole = sum(4 * leaf.size for leaf in jax.tree.leaves(ours.state_shapes))
     np.testing.assert_allclose(compiled.memory_analysis().output_size_in_bytes, whole / 8, rtol=0.01)
     assert "[16384,1024]" not in compiled.as_text()
     assert "f32[8192,256]" in compiled.as_text()

@@ -4,9 +4,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from meshrun.configs import load_config
-from meshrun.configs.mesh import across_islands
+from meshrun.configs.mesh import across_domains
 from meshrun.configs.pipeline import Pipeline, plan_pipeline
-from meshrun.sharding.pipeline import arrange, timetable, unarrange
+from meshrun.sharding.pipeline_parallel import arrange, timetable, unarrange
 
 
 @settings(max_examples=25, derandomize=True, deadline=None, database=None)
@@ -40,5 +40,5 @@ def test_interleaving_shrinks_the_bubble_of_126_layers_on_16_stages():
 
 
 def test_data_and_stage_are_the_first_to_cross_the_slow_network():
-    assert across_islands((2, 4, 8, 1, 1, 8), islands=4) == [2, 2, 1, 1, 1, 1]
-    assert across_islands((3, 1, 8, 1, 1, 8), islands=6) == [3, 1, 2, 1, 1, 1]
+    assert across_domains((2, 4, 8, 1, 1, 8), domains=4) == [2, 2, 1, 1, 1, 1]
+    assert across_domains((3, 1, 8, 1, 1, 8), domains=6) == [3, 1, 2, 1, 1, 1]

@@ -4,16 +4,17 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from meshrun.sharding.collectives import find_collectives
-from meshrun.sharding.hlo import parse, stating_trips
-from meshrun.sharding.matmuls import find_matmuls
-from tests.support import program
+from meshrun.diagnostics.collectives import find_collectives
+from meshrun.diagnostics.hlo import parse
+from meshrun.diagnostics.matmuls import find_matmuls
+from meshrun.runtime.annotations import stating_trips
+from tests.support import step_of
 
 
 def sent(axis, *keys, devices):
-    ours = program("data.batch_size=32", *keys, devices=devices)
-    found = find_collectives(parse(ours.compile().as_text()), ours.layout)
-    weights = sum(4 * x.size for x in jax.tree.leaves(ours.state.params))
+    ours = step_of("data.batch_size=32", *keys, devices=devices)
+    found = find_collectives(parse(ours.compile().as_text()), ours.model.layout)
+    weights = sum(4 * x.size for x in jax.tree.leaves(ours.state_shapes.params))
     return sum(each.bytes * use.per_step for each, use in found.items() if axis in each.axes) / weights
 
 

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from meshrun.corpus import open_corpus
-from meshrun.trainer.data.batches import EvalBatches, TrainBatches
+from meshrun.trainer.data.loader import EvalBatches, TrainBatches
 from meshrun.trainer.data.mixture import Mixture
-from meshrun.trainer.data.packing import pack
 from meshrun.trainer.tasks import make_task
+from meshrun.trainer.tasks.language_modelling import pack
 from tests.support import tiny, write_documents
 
 quick = settings(max_examples=60, derandomize=True, deadline=None, database=None)

@@ -13,8 +13,8 @@ from PIL import Image
 from meshrun.cli.main import run
 from meshrun.configs import InputError, load_config
 from meshrun.trainer import train
-from meshrun.trainer.data.batches import TrainBatches
-from meshrun.trainer.start import data_of
+from meshrun.trainer.data.loader import TrainBatches
+from meshrun.trainer.plan import data_of
 from meshrun.trainer.tasks import make_task
 from tests.support import (
     REFERENCES,
@@ -154,6 +154,7 @@ def test_a_task_that_does_not_suit_the_model_is_refused():
         load_config("quickstart", ["model.family=bert", "task.name=sft"])
 
 
+@pytest.mark.integration
 def test_the_example_of_a_users_own_model_and_task_learns_on_a_mesh(tmp_path):
     rng = np.random.default_rng(0)
     for number in range(40):

@@ -5,9 +5,9 @@ import optax
 import pytest
 
 from meshrun.configs.optimizer import OptimizerConfig
-from meshrun.trainer.optimizers import make_optimizer
-from meshrun.trainer.schedules import make_schedule
-from tests.support import assert_trees_close, packed_batch, program
+from meshrun.trainer.optim.optimizers import built_in_optimizer
+from meshrun.trainer.optim.schedules import make_schedule
+from tests.support import assert_trees_close, packed_batch, step_of
 
 AXES = {"matrix": ("layers", "mlp", "embed"), "scale": ("layers", None), "table": ("vocab", "embed")}
 SHAPES = {"matrix": (3, 160, 128), "scale": (3, 128), "table": (256, 128)}
@@ -26,11 +26,11 @@ REFERENCES = {
 }
 
 
-def descend(optimizer, params, gradients, rate):
-    state = optimizer.init(params)
+def descend(optimizer, params, gradients):
+    state, optimizer = optimizer.init(params), optax.with_extra_args_support(optimizer)
     for gradient in gradients:
-        updates, state = optimizer.update(gradient, state, params)
-        params = optax.tree.add_scale(params, rate, updates)
+        updates, state = optimizer.update(gradient, state, params, learning_rate=0.1)
+        params = optax.apply_updates(params, updates)
     return params
 
 
@@ -45,13 +45,11 @@ def test_stacked_weights_move_as_each_layer_would_alone(name):
         }
         for _ in range(3)
     )
-    optimizer = make_optimizer(OptimizerConfig(name=name), AXES)
-    ours = jax.jit(lambda params, gradients: descend(optimizer, params, gradients, -0.1))(params, gradients)
+    optimizer = built_in_optimizer(OptimizerConfig(name=name), AXES)
+    ours = jax.jit(lambda params, gradients: descend(optimizer, params, gradients))(params, gradients)
     for key in SHAPES:
         reference = REFERENCES[name](key, 0.0 if key == "scale" else 0.1)
-        alone = jax.jit(
-            lambda params, gradients, reference=reference: descend(reference, params, gradients, 1)
-        )
+        alone = jax.jit(lambda params, gradients, reference=reference: descend(reference, params, gradients))
         for layer in [...] if key == "table" else range(3):
             expected = alone(params[key][layer], [gradient[key][layer] for gradient in gradients])
             np.testing.assert_allclose(ours[key][layer], expected, rtol=1e-4, atol=1e-5)
@@ -59,7 +57,7 @@ def test_stacked_weights_move_as_each_layer_would_alone(name):
 
 def test_weight_decay_spares_stacked_norm_scales():
     params = {key: jnp.ones(shape) for key, shape in SHAPES.items()}
-    after = descend(make_optimizer(OptimizerConfig(), AXES), params, [optax.tree.zeros_like(params)], -0.1)
+    after = descend(built_in_optimizer(OptimizerConfig(), AXES), params, [optax.tree.zeros_like(params)])
     np.testing.assert_allclose(after["matrix"], 0.99)
     np.testing.assert_array_equal(after["scale"], 1.0)
 
@@ -67,8 +65,8 @@ def test_weight_decay_spares_stacked_norm_scales():
 @pytest.mark.parametrize("name", ["adafactor", pytest.param("muon", marks=pytest.mark.slow)])
 def test_state_is_sharded_and_steps_as_on_one_device(name):
     keys = (f"optimizer={{name: {name}, warmup_steps: 0}}", "model.d_model=128", "model.mlp_dim=128")
-    one, many = program(*keys), program(*keys, "mesh={fsdp: 2, tensor: 2}", devices=4)
-    states = [p.train_step(p.initialise(), packed_batch(p.config))[0] for p in (many, one)]
+    one, many = step_of(*keys), step_of(*keys, "mesh={fsdp: 2, tensor: 2}", devices=4)
+    states = [p.jitted(p.initialise(), packed_batch(p.config))[0] for p in (many, one)]
     assert_trees_close(states[0].params, states[1].params, atol=2e-5)
     large = [array for array in jax.tree.leaves(states[0].opt_state) if array.size > 2048]
     assert not any(array.is_fully_replicated for array in large)

@@ -8,11 +8,11 @@ import optax
 import pytest
 
 from meshrun.configs import InputError
+from meshrun.models.compute import choose_compute
+from meshrun.runtime.xla_options import compiler_options
 from meshrun.sharding.layout import Layout
-from meshrun.trainer.compiler_options import compiler_options
-from meshrun.trainer.compute import choose_compute
-from meshrun.trainer.loss_scale import GROWTH_STEPS, LossScale
-from tests.support import assert_trees_equal, packed_batch, perturbed, program, tiny
+from meshrun.trainer.state import GROWTH_STEPS, LossScale
+from tests.support import assert_trees_equal, packed_batch, perturbed, step_of, tiny
 
 CHIPS = {
     "v100": SimpleNamespace(platform="gpu", device_kind="Tesla V100-SXM2-32GB", compute_capability="7.0"),
@@ -106,8 +106,8 @@ def test_compiler_options_leave_the_users_own_alone(monkeypatch):
     ],
 )
 def test_gradients_in_low_precision_stay_near_those_in_float32(precision, family, mesh, error):
-    exact = program(f"model.family={family}")
-    coarse = program(
+    exact = step_of(f"model.family={family}")
+    coarse = step_of(
         f"model.family={family}",
         *f"step.precision={precision}".split(),
         f"mesh={mesh}",
@@ -115,23 +115,25 @@ def test_gradients_in_low_precision_stay_near_those_in_float32(precision, family
     )
     params, batch = perturbed(exact.initialise().params), packed_batch(exact.config)
     expected, actual = (
-        jax.device_get(p.jit(p.step.gradients)(jax.device_put(params, p.layout.sharding()), batch, 0)[1])
+        jax.device_get(
+            p.model.jit(p.objective.gradients)(jax.device_put(params, p.model.layout.sharding()), batch, 0)[1]
+        )
         for p in (exact, coarse)
     )
     assert error / 30 < optax.tree.norm(optax.tree.sub(actual, expected)) / optax.tree.norm(expected) < error
 
 
 def test_float16_backs_off_from_an_overflow_without_calling_it_divergence():
-    ours = program("step.precision=fp16", "optimizer.warmup_steps=0")
+    ours = step_of("step.precision=fp16", "optimizer.warmup_steps=0")
     state, batch = ours.initialise(), packed_batch(ours.config)
     first = jax.tree.map(np.array, state.params)
     state = dataclasses.replace(state, loss_scale=LossScale(jnp.float32(2**24), jnp.int32(5)))
-    state, metrics = ours.train_step(state, batch)
+    state, metrics = ours.jitted(state, batch)
     assert (metrics["loss_scale"], state.loss_scale.value, state.loss_scale.calm_steps) == (2**24, 2**23, 0)
     assert state.health.skipped == 0
     assert_trees_equal(state.params, first)
     while not np.isfinite(metrics["grad_norm"]):
-        state, metrics = ours.train_step(state, batch)
+        state, metrics = ours.jitted(state, batch)
     assert 2**10 < state.loss_scale.value < 2**23
     assert (state.params["norm"]["scale"] != 1).all()
 

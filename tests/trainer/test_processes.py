@@ -21,6 +21,8 @@ from tests.support import (
     write_documents,
 )
 
+pytestmark = pytest.mark.integration
+
 LOCAL = ["launch", "local", "--cpu-devices", "2", "--processes"]
 SIX_AXES = "mesh={data: 2, stage: 2, fsdp: 2, expert: 2, context: 2, tensor: 2}"
 
@@ -82,7 +84,7 @@ def worker(launcher, index):
     return next(child for child in children if child.environ().get("MESHRUN_PROCESS") == str(index))
 
 
-@pytest.mark.parametrize("number", [pytest.param(signal.SIGTERM, marks=pytest.mark.slow), signal.SIGINT])
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_saves_and_exits_75(endless, tmp_path, number):
     process = endless("train")
     process.send_signal(number)
@@ -90,7 +92,6 @@ def test_a_signal_saves_and_exits_75(endless, tmp_path, number):
     assert kept_steps(tmp_path)[-1] == events(tmp_path, "stop")[0]["step"] == len(losses(tmp_path))
 
 
-@pytest.mark.slow
 def test_two_processes_survive_a_sigterm_to_one_and_a_kill_of_one(endless, alone, tmp_path):
     launcher = endless(*LOCAL, "2")
     worker(launcher, 1).terminate()

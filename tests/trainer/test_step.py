@@ -7,7 +7,7 @@ import pytest
 from meshrun.configs import InputError
 from meshrun.trainer.memory import explaining_shortage
 from meshrun.trainer.tasks import _TASKS, Loss, Task
-from tests.support import assert_trees_equal, packed_batch, program
+from tests.support import assert_trees_equal, packed_batch, step_of
 
 SGD = "optimizer={name: sgd, lr: 1, warmup_steps: 0, schedule: constant, weight_decay: 0, betas: [0, 0]}"
 
@@ -29,13 +29,13 @@ def dictated(monkeypatch):
     monkeypatch.setitem(_TASKS, "pretrain", Dictated)
 
     def run(loss, weight, gradient, *overrides, devices=1, steps=1):
-        ours = program(SGD, "data.batch_size=2", *overrides, devices=devices)
+        ours = step_of(SGD, "data.batch_size=2", *overrides, devices=devices)
         batch = {"loss": np.float32(loss), "weight": np.float32(weight), "gradient": np.float32(gradient)}
         state = ours.initialise()
         embedding = state.params["embedding"]
         embedding["weight"] = jax.device_put(np.ones((256, 32), "f"), embedding["weight"].sharding)
         for _ in range(steps):
-            state, metrics = ours.train_step(state, batch)
+            state, metrics = ours.jitted(state, batch)
         return np.asarray(state.params["embedding"]["weight"][0]), metrics
 
     return run
@@ -67,11 +67,11 @@ def test_a_batch_without_targets_changes_nothing(dictated):
 
 
 def test_a_non_finite_gradient_changes_nothing_and_the_state_is_donated():
-    ours = program()
+    ours = step_of()
     batch = packed_batch(ours.config)
-    state, _ = ours.train_step(ours.initialise(), batch)
+    state, _ = ours.jitted(ours.initialise(), batch)
     before = jax.tree.map(np.array, (state.params, state.opt_state))
-    after, _ = ours.train_step(state, batch | {"weights": batch["weights"] + np.float32("inf")})
+    after, _ = ours.jitted(state, batch | {"weights": batch["weights"] + np.float32("inf")})
     assert_trees_equal((after.params, after.opt_state), before)
     assert (after.step, after.health.skipped) == (2, 1)
     assert all(array.is_deleted() for array in jax.tree.leaves(state.params))
@@ -80,8 +80,8 @@ def test_a_non_finite_gradient_changes_nothing_and_the_state_is_donated():
 def test_bfloat16_computes_in_16_bits_and_stays_near_float32():
     results = []
     for precision in ("f32", "bf16"):
-        ours = program(f"step.precision={precision}", "mesh={fsdp: 2, tensor: 2}", devices=4)
-        state, metrics = ours.train_step(ours.initialise(), packed_batch(ours.config))
+        ours = step_of(f"step.precision={precision}", "mesh={fsdp: 2, tensor: 2}", devices=4)
+        state, metrics = ours.jitted(ours.initialise(), packed_batch(ours.config))
         assert {array.dtype.name for array in jax.tree.leaves(state.params)} == {"float32"}
         results.append([metrics["loss"], metrics["grad_norm"]])
     assert results[0] != results[1]
@@ -91,7 +91,7 @@ def test_bfloat16_computes_in_16_bits_and_stays_near_float32():
 def test_more_remat_takes_less_memory():
     def scratch(remat):
         keys = ("model.layers=8", "data.seq_len=128", "step.scan=true", f"step.remat={remat}")
-        return program(*keys).compile().memory_analysis().temp_size_in_bytes
+        return step_of(*keys).compile().memory_analysis().temp_size_in_bytes
 
     assert scratch("none") > 1.5 * scratch("dots") > 2 * scratch("full")
 
@@ -100,7 +100,7 @@ def test_no_device_keeps_every_layers_gathered_experts():
     model = (
         "model={family: mixtral, layers: 32, d_model: 64, heads: 2, mlp_dim: 256, experts: 8, vocab_size: 64}"
     )
-    sharded = program(model, "data.seq_len=2", "step.scan=true", devices=8)
+    sharded = step_of(model, "data.seq_len=2", "step.scan=true", devices=8)
     all_experts = 32 * 8 * 3 * 64 * 256 * 4
     assert sharded.compile().memory_analysis().temp_size_in_bytes < all_experts / 2
 
@@ -108,6 +108,6 @@ def test_no_device_keeps_every_layers_gathered_experts():
 def test_running_out_of_memory_is_explained():
     with (
         pytest.raises(InputError, match=r"Out of memory.*GiB of weights.*step.remat=full"),
-        explaining_shortage(program()),
+        explaining_shortage(step_of()),
     ):
         jax.numpy.zeros(2**46).block_until_ready()

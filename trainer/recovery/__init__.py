@@ -1,1 +1,1 @@
-"""The guards that notice a fault, and the way back from it."""
+"""The guards that notice a fault: hangs, loss spikes and silent data corruption."""

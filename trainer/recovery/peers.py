@@ -6,9 +6,9 @@ from collections import Counter
 from typing import NamedTuple
 
 from ...journal import Journal
-from ...journal.ledger import Ledger
-from .. import hosts
-from ..progress import say
+from ...journal.goodput import GoodputTracker
+from ...runtime import hosts
+from ...runtime.console import say
 
 _SILENT_SECONDS = 5
 _SLOW_SHARE = 0.2
@@ -24,8 +24,8 @@ class Position(NamedTuple):
 
 
 class Peers:
-    def __init__(self, journal: Journal, ledger: Ledger, window: float) -> None:
-        self._journal, self._ledger, self._window = journal, ledger, window
+    def __init__(self, journal: Journal, goodput: GoodputTracker, window: float) -> None:
+        self._journal, self._goodput, self._window = journal, goodput, window
         self._compared: dict[int, Position] = {}
         self._heard: dict[int, tuple[Position, float]] = {}
         self._silent: set[int] = set()
@@ -38,7 +38,7 @@ class Peers:
             self._notice_silence(positions)
             if not self._compared or mine.clock - self._compared[0].clock >= self._window:
                 slow, self._compared = slow_hosts(self._compared, positions), positions
-                report_slow(slow, "host", self._journal, self._ledger)
+                report_slow(slow, "host", self._journal, self._goodput)
         return next(iter(hosts.posts("alarm").values()), None)
 
     def at_alarm(self, mine: Position, reason: str, grace: float) -> list[Position]:
@@ -76,12 +76,12 @@ def slow_hosts(before: dict[int, Position], after: dict[int, Position]) -> dict[
     }
 
 
-def report_slow(complaints: dict[str, str], part: str, journal: Journal, ledger: Ledger) -> None:
+def report_slow(complaints: dict[str, str], part: str, journal: Journal, goodput: GoodputTracker) -> None:
     """Replaces what was known of that part of the hosts, and tells only what is new."""
-    for host in complaints.keys() - ledger.slow.get(part, set()):
+    for host in complaints.keys() - goodput.slow.get(part, set()):
         journal.event("slow_host", host=host, cause=complaints[host])
         say(complaints[host])
-    ledger.slow = ledger.slow | {part: set(complaints)}
+    goodput.slow = goodput.slow | {part: set(complaints)}
 
 
 def culprit(positions: list[Position]) -> Position:

@@ -1,16 +1,30 @@
 """What a model is trained to do."""
 
+from ...common.plugins import import_plugin
 from ...configs import RunConfig
-from ...configs.imports import import_class
-from ...models.context import Compute
+from ...models.context import ComputeOptions
 from .classify import Classify
 from .dpo import DPO
-from .mlm import MLM
-from .pretrain import Pretrain
-from .sft import SFT
-from .task import Batch, Draw, Loss, Rows, Task
+from .language_modelling import MLM, SFT, Pretrain
+from .task import Batch, ExampleInfo, HostBatch, Loss, Task
 
-__all__ = ["DPO", "MLM", "SFT", "Batch", "Classify", "Draw", "Loss", "Pretrain", "Rows", "Task", "make_task"]
+__all__ = [
+    "DPO",
+    "MLM",
+    "SFT",
+    "Batch",
+    "Classify",
+    "Draw",
+    "ExampleInfo",
+    "HostBatch",
+    "Loss",
+    "Pretrain",
+    "Rows",
+    "Task",
+    "make_task",
+]
+
+Draw, Rows = ExampleInfo, HostBatch  # As released.
 
 _TASKS: dict[str, type[Task]] = {
     "pretrain": Pretrain,
@@ -21,6 +35,6 @@ _TASKS: dict[str, type[Task]] = {
 }
 
 
-def make_task(config: RunConfig, compute: Compute | None = None) -> Task:
+def make_task(config: RunConfig, compute: ComputeOptions | None = None) -> Task:
     name = config.task.name
-    return (_TASKS.get(name) or import_class(name, "task.name"))(config, compute or Compute())
+    return (_TASKS.get(name) or import_plugin(name, "task.name"))(config, compute or ComputeOptions())

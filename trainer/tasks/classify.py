@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Key, UInt8
 from ...corpus.examples.labelled import LABEL_BYTES, has_images
 from ...corpus.tokens import Ids
 from ...models.context import Context
-from .task import Batch, Draw, Loss, Rows, Task
+from .task import Batch, ExampleInfo, HostBatch, Loss, Task
 
 _SHIFT = 8  # An image moves by up to one part in so many.
 
@@ -18,7 +18,7 @@ _SHIFT = 8  # An image moves by up to one part in so many.
 class Classify(Task):
     reads = "classify"
 
-    def example(self, row: Ids, draw: Draw) -> Rows:
+    def example(self, row: Ids, draw: ExampleInfo) -> HostBatch:
         if has_images(self.config):
             label = int.from_bytes(row[:LABEL_BYTES].astype(np.uint8), "little")
             inputs = {"images": self._image(row[LABEL_BYTES:], draw)}
@@ -42,13 +42,13 @@ class Classify(Task):
         if has_images(self.config):
             shape: Any = self.config.model
             inputs = (batch["images"] / 255 - jnp.array(shape.image_mean)) / jnp.array(shape.image_std)
-            segments = jnp.ones((len(inputs), 1), jnp.int32)
+            segment_ids = jnp.ones((len(inputs), 1), jnp.int32)
         else:
-            inputs, segments = batch["tokens"], batch["segments"]
-        positions = jnp.broadcast_to(jnp.arange(segments.shape[1]), segments.shape)
-        return model(inputs, Context(positions, segments, keys, compute=self.compute)).astype(jnp.float32)
+            inputs, segment_ids = batch["tokens"], batch["segments"]
+        positions = jnp.broadcast_to(jnp.arange(segment_ids.shape[1]), segment_ids.shape)
+        return model(inputs, Context(positions, segment_ids, keys, compute=self.compute)).astype(jnp.float32)
 
-    def _image(self, pixels: Ids, draw: Draw) -> UInt8[np.ndarray, "side side channels"]:
+    def _image(self, pixels: Ids, draw: ExampleInfo) -> UInt8[np.ndarray, "side side channels"]:
         shape: Any = self.config.model
         side, augment = shape.image_size, self.config.task.augment if draw.training else ()
         image = pixels.astype(np.uint8).reshape(side, side, -1)

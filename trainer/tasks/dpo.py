@@ -4,12 +4,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Key
 
+from ...corpus.examples.conversations import unpack
 from ...corpus.tokens import Ids
 from ...models.context import Context
 from ...models.decoder import LanguageModel
 from ...models.kernels.cross_entropy import token_losses
-from .sft import unpack
-from .task import Batch, Draw, Loss, Rows, Task
+from .task import Batch, ExampleInfo, HostBatch, Loss, Task
 
 
 class DPO(Task):
@@ -18,7 +18,7 @@ class DPO(Task):
     reads = "dpo"
     needs_reference = True
 
-    def example(self, row: Ids, draw: Draw) -> Rows:
+    def example(self, row: Ids, draw: ExampleInfo) -> HostBatch:
         return unpack(row.reshape(2, -1))
 
     def with_reference(self, reference: LanguageModel, batch: Batch) -> Batch:
@@ -42,6 +42,6 @@ class DPO(Task):
             model.vocab_size,
             self.compute.platform,
             model.logit_cap,
-            self.compute.travelling(hidden.dtype),
+            self.compute.wire_dtype(hidden.dtype),
         )
         return -(rows["weights"] * losses).sum(-1).reshape(-1, 2)

@@ -1,3 +1,5 @@
+"""What every task implements."""
+
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -5,6 +7,7 @@ from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.dtypes import canonicalize_dtype
 from jaxtyping import Array, Float, Key
@@ -14,10 +17,10 @@ from ...corpus import Tokenizer
 from ...corpus.examples import Examples, examples_class
 from ...corpus.tokenizer import ByteTokenizer
 from ...corpus.tokens import Ids
-from ...models.context import Compute
+from ...models.context import ComputeOptions
 
 type Batch = dict[str, Any]
-type Rows = dict[str, np.ndarray]
+type HostBatch = dict[str, np.ndarray]
 
 
 class Loss(NamedTuple):
@@ -32,10 +35,14 @@ class Loss(NamedTuple):
         """What training lowers: metrics named `*_loss` count too, though they are logged apart."""
         return sum((value for name, value in self.metrics.items() if name.endswith("_loss")), self.total)
 
+    @property
+    def divisor(self) -> Float[Array, ""]:
+        return jnp.where(self.weight > 0, self.weight, 1)
+
 
 @dataclass(frozen=True)
-class Draw:
-    """The occasion on which a row is read."""
+class ExampleInfo:
+    """What a task knows of a row besides its content. `number` counts the rows of the run."""
 
     tokenizer: Tokenizer
     number: int = 0
@@ -57,11 +64,11 @@ class Task(ABC):
     """Whose kind of data: a built-in task's name, or a class that stores records in its own way."""
     needs_reference: ClassVar[bool] = False
 
-    def __init__(self, config: RunConfig, compute: Compute) -> None:
+    def __init__(self, config: RunConfig, compute: ComputeOptions) -> None:
         self.config, self.compute = config, compute
 
     @abstractmethod
-    def example(self, row: Ids, draw: Draw) -> Rows:
+    def example(self, row: Ids, draw: ExampleInfo) -> HostBatch:
         """On the host: a stored row, or a window of a stream, as one row of each of a batch's arrays."""
 
     @abstractmethod
@@ -69,10 +76,10 @@ class Task(ABC):
         """`keys` has one random key for each row in training, and is None in evaluation."""
 
     def with_reference(self, reference: Any, batch: Batch) -> Batch:
-        """The batch that `loss` gets, if `needs_reference`. The reference is the model as the run began."""
+        """If `needs_reference`: adds the outputs of `reference`, the model with its initial weights, to the batch."""
         return batch
 
-    def collate(self, rows: Sequence[Ids], draws: Sequence[Draw]) -> Rows:
+    def collate(self, rows: Sequence[Ids], draws: Sequence[ExampleInfo]) -> HostBatch:
         examples = [*map(self.example, rows, draws)]
         return {name: np.stack([each[name] for each in examples]) for name in examples[0]}
 
@@ -84,5 +91,5 @@ class Task(ABC):
             name: jax.ShapeDtypeStruct(
                 (self.config.data.batch_size, *row.shape[1:]), canonicalize_dtype(row.dtype)
             )
-            for name, row in self.collate([padding], [Draw(tokenizer)]).items()
+            for name, row in self.collate([padding], [ExampleInfo(tokenizer)]).items()
         }

@@ -20,7 +20,7 @@ def first_time(name):
     return not marker.exists() and not marker.touch()
 
 if os.environ.get("MESHRUN_HOST") == "1":
-    from meshrun.trainer.data.batches import TrainBatches
+    from meshrun.trainer.data.loader import TrainBatches
     def sabotaged_read(self, index, rows, read=TrainBatches.read):
         {action}
         return read(self, index, rows)
@@ -47,7 +47,7 @@ def launch(folder, *more):
     return meshrun(*local, *KEYS, "run.dir=run", *more, cwd=folder).stderr
 
 
-@pytest.mark.slow
+@pytest.mark.integration
 def test_a_slow_host_is_named_and_a_stuck_one_is_restarted(sabotage, undisturbed, tmp_path):
     sabotage('time.sleep(600 if index == 25 and first_time("stuck") else 0.15 * (index < 25))')
     said, run = launch(tmp_path, "recovery.hang_seconds=3"), tmp_path / "run"

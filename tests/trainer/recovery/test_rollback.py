@@ -10,10 +10,10 @@ import pytest
 from meshrun.configs import RunError, load_config
 from meshrun.configs.run import RecoveryConfig
 from meshrun.trainer import train
-from meshrun.trainer.data.batches import TrainBatches
-from meshrun.trainer.loop import Loop
-from meshrun.trainer.recovery.health import Health
-from tests.support import assert_trees_equal, events, kept_steps, losses, tiny, write_documents
+from meshrun.trainer.data.loader import TrainBatches
+from meshrun.trainer.recovery.loss_spikes import LossStats
+from meshrun.trainer.trainer import Trainer
+from tests.support import assert_trees_equal, events, kept_steps, losses, scalar, write_documents
 
 
 @pytest.fixture
@@ -37,7 +37,7 @@ def not_a_number(batch):
 
 def test_one_bad_batch_is_skipped_and_nothing_more(spoil_batches, tmp_path):
     spoil_batches({3}, not_a_number)
-    state, _ = train(tiny(f"run.dir={tmp_path}"))
+    state, _ = train(scalar(f"run.dir={tmp_path}"))
     assert [loss is None for loss in losses(tmp_path)] == [False, False, True, False, False, False]
     assert all(np.isfinite(array).all() for array in jax.tree.leaves(state))
     assert not events(tmp_path, "rollback")
@@ -46,7 +46,7 @@ def test_one_bad_batch_is_skipped_and_nothing_more(spoil_batches, tmp_path):
 def test_a_loss_that_stays_nan_fails_the_run_and_keeps_the_last_good_step(spoil_batches, tmp_path):
     spoil_batches(range(3, 1000), not_a_number)
     with pytest.raises(RunError, match=r"not been finite since step 3\. Giving up after 3 rollbacks"):
-        train(tiny(f"run.dir={tmp_path}", "checkpoint={every: 2, keep: 1}"))
+        train(scalar(f"run.dir={tmp_path}", "checkpoint={every: 2, keep: 1}"))
     assert kept_steps(tmp_path) == [2]
 
 
@@ -54,7 +54,7 @@ def test_a_spike_is_rolled_back_and_skipped_and_the_saved_config_reproduces_the_
     write_documents(tmp_path / "text.jsonl", count=400)
     spoil_batches(range(44, 49), lambda batch: {"targets": 255 - batch["targets"]})
     keys = f"data.train={tmp_path}/text.jsonl", "data.eval=null", "run.steps=60", "recovery.patience=4"
-    state, _ = train(tiny(*keys, "checkpoint={every: 6, keep: 2}", f"run.dir={tmp_path}/run"))
+    state, _ = train(scalar(*keys, "checkpoint={every: 6, keep: 2}", f"run.dir={tmp_path}/run"))
     (rollback,) = events(tmp_path / "run", "rollback")
     assert (rollback["at"], rollback["step"], rollback["skip_batches"]) == (44, 36, [[40, 47]])
     assert len(losses(tmp_path / "run")) == 60
@@ -62,14 +62,14 @@ def test_a_spike_is_rolled_back_and_skipped_and_the_saved_config_reproduces_the_
     again = train(load_config(tmp_path / "run/config.yaml", [f"run.dir={tmp_path}/again"]))
     assert_trees_equal(again.state, state)
     assert not events(tmp_path / "again", "rollback")
-    assert train(tiny(*keys, f"run.dir={tmp_path}/run", "run.steps=61")).state.step == 61
+    assert train(scalar(*keys, f"run.dir={tmp_path}/run", "run.steps=61")).state.step == 61
 
 
 def onset(curve):
     def after(health, each):
         return health.after(*each, np.True_, RecoveryConfig()), None
 
-    return jax.lax.scan(after, Health.first(), (np.arange(len(curve)) + 1, np.float32(curve)))[0].onset
+    return jax.lax.scan(after, LossStats.first(), (np.arange(len(curve)) + 1, np.float32(curve)))[0].onset
 
 
 @pytest.mark.parametrize("noise", [0, 0.02, 0.3])
@@ -85,25 +85,26 @@ def test_only_a_lasting_rise_is_divergence(noise):
 @pytest.fixture
 def miscompute(monkeypatch):
     """Has one device's share of a weight come out wrong, at those calls of the step."""
-    run, count = Loop.run, itertools.count(1)
+    run, count = Trainer.train, itertools.count(1)
 
     def spoil(calls, device):
         def wrong(weight):
             shards = [s.data + 0.001 * (s.device.id == device) for s in weight.addressable_shards]
             return jax.make_array_from_single_device_arrays(weight.shape, weight.sharding, shards)
 
-        def spoilt_run(loop, train_step, *rest):
-            def step(*arguments):
-                state, metrics = train_step(*arguments)
+        def spoilt_train(trainer):
+            def step(*arguments, compiled=trainer.compiled):
+                state, metrics = compiled(*arguments)
                 if next(count) in calls:
                     weights, tree = jax.tree.flatten(state.params)
                     weights[0] = wrong(weights[0])
                     state = dataclasses.replace(state, params=tree.unflatten(weights))
                 return state, metrics
 
-            return run(loop, step, *rest)
+            trainer.compiled = step
+            return run(trainer)
 
-        monkeypatch.setattr(Loop, "run", spoilt_run)
+        monkeypatch.setattr(Trainer, "train", spoilt_train)
 
     return spoil
 
@@ -114,9 +115,9 @@ def miscompute(monkeypatch):
 )
 def test_a_wrong_chip_is_named_and_its_work_done_again(miscompute, tmp_path, mesh, call, symptom):
     keys = f"mesh={mesh}", "checkpoint.every=2", "recovery.check_every=5"
-    expected, _ = train(tiny(*keys, f"run.dir={tmp_path}/sound", "recovery.check_every=null"))
+    expected, _ = train(scalar(*keys, f"run.dir={tmp_path}/sound", "recovery.check_every=null"))
     miscompute({call}, device=5)
-    state, _ = train(tiny(*keys, f"run.dir={tmp_path}/run"))
+    state, _ = train(scalar(*keys, f"run.dir={tmp_path}/run"))
     (found,) = events(tmp_path / "run", "miscomputed")
     assert found["symptom"].startswith(symptom)
     assert [device.split()[0] for device in found["devices"]] == ["cpu:5"]

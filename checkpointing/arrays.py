@@ -1,0 +1,115 @@
+"""A state as Orbax stores it: nested dictionaries, with no class of ours or of Optax in them.
+
+These use Orbax's handler without its checkpointers, whose barriers would leave every other host waiting for
+minutes after one has failed.
+"""
+
+import asyncio
+import logging
+import re
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+from flax.traverse_util import flatten_dict, unflatten_dict
+from jaxtyping import PyTree
+
+from ..common.errors import RunError
+from ..common.paths import Path
+from ..common.process import on_return
+from ..common.storage import make_folder, write_atomically
+from ..journal import Damaged
+from ..journal.folder import ORBAX_MARKER
+from ..models.trees import path_names
+from ..runtime import hosts
+from .checksums import Checksummer
+
+# These say nothing about the checkpoint, which may be read at the next try.
+_NOT_DAMAGE = re.compile(
+    r"UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED|Out of memory"
+    r"|^(Permission|Connection\w*|Timeout|Http|Memory)Error"
+)
+
+
+def start_writing(path: Path, tree: PyTree) -> Callable[[], None]:
+    """Returns once this host's shards are in its memory, with a function that waits until they are stored."""
+    make_folder(path)
+    _mute_echoes()
+    saving = ocp.PyTreeCheckpointHandler().async_save(path, args=ocp.args.PyTreeSave(_nested(tree)))
+    with ThreadPoolExecutor(1) as thread:  # In a notebook this thread already runs an event loop.
+        writes = jax.tree.leaves(thread.submit(asyncio.run, saving).result())
+
+    def wait() -> None:
+        # All must have ended before a failed save is cleared away.
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda write: write.result(), writes))
+
+    return wait
+
+
+def finish_writing(path: Path) -> None:
+    """For one host, once all have written."""
+    ocp.PyTreeCheckpointHandler().finalize(path)
+    write_atomically(path / ORBAX_MARKER, [])
+
+
+def read_checked[T](path: Path, checksums: dict[str, int], like: T, checksummer: Checksummer) -> T:
+    arrays = _read(path, like)
+    wrong = [name for name, value in checksummer(arrays).by_name().items() if value != checksums.get(name)]
+    # Each host has checksummed its own replicas, so only together do they know.
+    if wrong := next(filter(None, hosts.gather(wrong)), None):
+        raise Damaged(path, f"{wrong[0]} fails its checksum")
+    return arrays
+
+
+def _read[T](path: Path, like: T) -> T:
+    """The arrays that `like` describes, which may be only some, on their shardings. All hosts fail together."""
+    wanted, arrays, problem = _nested(like), like, None
+    arguments = ocp.args.PyTreeRestore(
+        wanted, ocp.checkpoint_utils.construct_restore_args(wanted), partial_restore=True
+    )
+    try:
+        found = flatten_dict(ocp.PyTreeCheckpointHandler().restore(path, args=arguments))
+        arrays = jax.tree.map_with_path(lambda key, one: _checked(found[path_names(key)], one), like)
+    except Exception as error:  # Orbax and TensorStore raise everything down to a bare Exception.
+        _mute_echoes()
+        cause = error.__cause__ or error
+        problem = f"{type(cause).__name__}: {' '.join(str(cause).split())[:300]}"
+    if problem := next(filter(None, hosts.gather(problem)), None):
+        if _NOT_DAMAGE.search(problem):
+            raise RunError(f"Cannot read the checkpoint {path} ({problem}).")
+        raise Damaged(path, f"it cannot be read ({problem})")
+    return arrays
+
+
+def _mute_echoes() -> None:
+    """Orbax logs a failure that it also raises, and each read or write that it then drops would print a page."""
+    if _not_from_orbax in logging.getLogger("asyncio").filters:
+        return
+    abandoned, usual = re.compile("TensorStore|Event loop is closed|GeneratorExit"), sys.unraisablehook
+    sys.unraisablehook = lambda lost: abandoned.search(repr(lost.exc_value)) or usual(lost)
+    on_return(setattr, sys, "unraisablehook", usual)
+    for name, keep in (("asyncio", _not_from_orbax), ("absl", _not_from_its_threads)):
+        logging.getLogger(name).addFilter(keep)
+        on_return(logging.getLogger(name).removeFilter, keep)
+
+
+def _not_from_orbax(record: logging.LogRecord) -> bool:
+    return "orbax" not in logging.Formatter().format(record)
+
+
+def _not_from_its_threads(record: logging.LogRecord) -> bool:
+    return "_SignalingThread.run()" not in record.getMessage()
+
+
+def _nested(tree: PyTree) -> dict[str, Any]:
+    return unflatten_dict({path_names(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)})
+
+
+def _checked(array: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+    if not isinstance(array, jax.Array) or (array.shape, array.dtype) != (like.shape, like.dtype):
+        raise ValueError(f"an array of shape {like.shape} is missing")
+    return array

@@ -1,0 +1,95 @@
+"""What a checkpoint says about itself in `meshrun.json`. Reading it needs no JAX."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from ..common.errors import InputError
+from ..common.paths import Path
+from ..configs import RunConfig
+from ..configs.data import DataConfig
+from ..configs.loading import config_from
+from ..corpus import Corpus
+from ..journal import RunFolder, find_checkpoint
+
+FORMAT = 1
+# What the saved arrays and the data position depend on, besides the model.
+_FIXED_KEYS = ("optimizer.name", "task.name", "run.seed", "data.seq_len", "data.batch_size")
+
+
+@dataclass(frozen=True)
+class CheckpointInfo:
+    folder: RunFolder
+    step: int
+    config: RunConfig
+    past_data: dict[str, Any]
+    checksums: dict[str, int]
+    useful_seconds: float
+    """What the steps that led here took."""
+
+    @property
+    def path(self) -> Path:
+        return self.folder.checkpoint_path(self.step)
+
+    def to_record(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "config": self.config.to_dict(),
+            "past_data": self.past_data,
+            "checksums": self.checksums,
+            "useful_seconds": self.useful_seconds,
+        }
+
+
+def load_info(folder: RunFolder, step: int) -> CheckpointInfo:
+    record = folder.checkpoint_record(step)
+    if record.get("format") != FORMAT:
+        raise InputError(
+            f"{folder.checkpoint_path(step)} has format {record.get('format')}, but this meshrun reads "
+            f"{FORMAT}. Upgrade meshrun."
+        )
+    return CheckpointInfo(
+        folder,
+        step,
+        config_from(record["config"]),
+        record["past_data"],
+        record["checksums"],
+        record["useful_seconds"],
+    )
+
+
+def find_info(name: str) -> CheckpointInfo:
+    return load_info(*find_checkpoint(name))
+
+
+def past_data(data: DataConfig, corpus: Corpus, steps: int) -> dict[str, Any]:
+    """What decided the first `steps` batches, and nothing else: no path, and no source that is yet to start."""
+    weights = {
+        str(start): {str(i): round(weight / sum(phase), 12) for i, weight in enumerate(phase) if weight}
+        for start, phase in data.phases()
+        if start < steps
+    }
+    used = set().union(*weights.values())
+    digests = {str(i): tokens.digest for i, tokens in enumerate(corpus.train.values()) if str(i) in used}
+    return {"weights": weights, "digests": digests, "skips": [*map(list, data.skipped_until(steps))]}
+
+
+def candidate_steps(folder: RunFolder) -> list[int]:
+    """The checkpoints that are there, newest first, and before them those that should be."""
+    kept = folder.checkpoint_steps()
+    lost = [save["step"] for save in folder.standing_saves()[-1:] if save["step"] > max(kept, default=-1)]
+    return lost + kept[::-1]
+
+
+def none_is_intact(folder: RunFolder, damage: dict[int, str]) -> InputError:
+    causes = "; ".join(f"step {step}: {cause}" for step, cause in list(damage.items())[:3])
+    return InputError(
+        f"No checkpoint in {folder.path} is sound ({causes}). Restore one from a copy, "
+        "or start a new run with another run.dir."
+    )
+
+
+def fixed_keys(config: RunConfig) -> dict[str, Any]:
+    """Those that cannot change at a resume or a branch."""
+    keys = config.to_keys()
+    del keys["model.init_from"]  # It may move, or go.
+    return {key: value for key, value in keys.items() if key.startswith("model.") or key in _FIXED_KEYS}

@@ -1,0 +1,132 @@
+"""Saves to one tier in the background, one at a time. Every host learns the same outcome."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import jax
+from jaxtyping import PyTree
+
+from ..common.errors import RunError
+from ..journal import Journal
+from ..journal.faults import without_secrets
+from ..runtime import hosts
+from ..runtime.console import say
+from .anomalies import SilentDataCorruption
+from .checksums import StateChecksums
+from .info import CheckpointInfo
+from .schedule import SaveSchedule
+from .tiers import Tier
+
+RETRY_SECONDS = (1, 4, 16)
+
+
+class SaveFailed(RunError):
+    """Every retry has failed too."""
+
+
+class AsyncWriter:
+    def __init__(
+        self, tier: Tier, schedule: SaveSchedule, journal: Journal, fence: Callable[[], None]
+    ) -> None:
+        """`fence` returns only if the run folder is still this job's."""
+        self.tier, self.schedule, self._journal, self._fence = tier, schedule, journal, fence
+        self.saved_step: int | None = None
+        self._background = ThreadPoolExecutor(1, tier.event, hosts.open_channel, (tier.event,))
+        self._finishing: Future[str | None] | None = None
+        self._step = self._failures = 0
+
+    def save(self, info: CheckpointInfo, state: PyTree, checksums: StateChecksums, prune: bool) -> None:
+        """Returns once the state is in host memory. `info` gets its checksums as it is committed."""
+        self.settle()
+        step, began = info.step, time.monotonic()
+        starting: Future[Callable[[], None]] = Future()
+        try:
+            starting.set_result(self.tier.start(step, state))
+        except Exception as error:
+            starting.set_exception(error)
+        self._step, blocked = step, time.monotonic() - began
+        self.schedule.restart(step)
+        self._finishing = self._background.submit(
+            self._finish, info, lambda: starting.result()(), checksums, prune, began, blocked
+        )
+
+    def finished(self) -> bool:
+        return bool(self._finishing and self._finishing.done())
+
+    def settle(self) -> None:
+        """Waits for the save in flight. If it has failed, the next one comes soon."""
+        finishing, self._finishing = self._finishing, None
+        if not finishing:
+            return
+        if not (error := finishing.result()):
+            self.saved_step, self._failures = self._step, 0
+            return
+        self._journal.event(f"{self.tier.event}_failed", step=self._step, error=error)
+        message = f"Cannot save {self.tier.path(self._step)}: {error}."
+        if self._failures == len(RETRY_SECONDS):
+            raise SaveFailed(
+                f"{message} Older checkpoints are untouched. Free some space, or check the storage."
+            )
+        say(f"{message} Trying again.")
+        self.schedule.retry_at = time.monotonic() + RETRY_SECONDS[self._failures]
+        self._failures += 1
+
+    def close(self) -> None:
+        # After an exception the other hosts may never answer.
+        self._background.shutdown(wait=not hosts.several())
+
+    def _finish(
+        self,
+        info: CheckpointInfo,
+        wait: Callable[[], None],
+        checksums: StateChecksums,
+        prune: bool,
+        began: float,
+        blocked: float,
+    ) -> str | None:
+        step = info.step
+
+        def commit() -> None:
+            self._fence()
+            self._journal.flush()  # A resume from this step will never write these metrics again.
+            details = self.tier.commit(dataclasses.replace(info, checksums=checksums.by_name()))
+            seconds = time.monotonic() - began
+            self.schedule.measured(blocked, seconds)
+            self._journal.event(
+                self.tier.event, step=step, seconds=round(seconds, 3), blocked=round(blocked, 3), **details
+            )
+            if self.tier.durable:
+                say(f"Saved step {step}.")
+
+        error = next(filter(None, hosts.gather(_error_of(wait))), None)
+        checksums = jax.device_get(checksums)
+        intact = checksums.finite and not checksums.outvoted.any()
+        if intact and not error:
+            error = hosts.from_leader(_error_of(commit) if hosts.is_leader() else None)
+        # What is left now goes at the next save, or the next start.
+        with contextlib.suppress(Exception):
+            if error or not intact:
+                self.tier.discard(step)
+            elif prune:
+                self.tier.prune(step)
+        hosts.barrier("settled")
+        if not checksums.finite:
+            raise RunError(
+                f"The weights are no longer finite at step {step}, so they were not saved. "
+                "Lower optimizer.lr; the run resumes from its last checkpoint."
+            )
+        if not intact:
+            raise SilentDataCorruption.among_replicas(step, checksums.outvoted)
+        return error
+
+
+def _error_of(action: Callable[[], None]) -> str | None:
+    try:
+        action()
+    except Exception as error:  # The errors of TensorStore, gcsfs and google-auth share no narrower base.
+        where = f" on {hosts.name()}" if hosts.several() else ""
+        return without_secrets(" ".join(str(error).split()) or repr(error))[:300] + where
+    return None

@@ -1,0 +1,1 @@
+"""Hugging Face's files and `config.json`, checked without JAX. `models/hub/` moves the weights."""

@@ -1,0 +1,52 @@
+"""The files of a Hugging Face model, from a folder or the Hub. None of them is ever run."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from ...common.errors import InputError
+from ...common.paths import Path, as_path
+
+
+def is_hub_name(name: str) -> bool:
+    looks_like_one = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not name.endswith(".json")
+    return bool(looks_like_one) and not as_path(name).exists()
+
+
+def fetch(name: str, needed: Iterable[str], optional: Iterable[str] = (), *, key: str) -> Path:
+    """The folder that holds those files, once they are downloaded. `key` is what to blame."""
+    if not is_hub_name(name):
+        return as_path(name)
+    from huggingface_hub import errors, hf_hub_download
+
+    file, found = "", []
+    try:
+        for file in needed:
+            found.append(hf_hub_download(name, file))
+        for file in optional:
+            with contextlib.suppress(errors.EntryNotFoundError):
+                found.append(hf_hub_download(name, file))
+        return as_path(found[0]).parent
+    except errors.GatedRepoError:
+        problem = "is gated. Accept its terms on huggingface.co and set HF_TOKEN"
+    except (errors.RepositoryNotFoundError, errors.HFValidationError):
+        problem = "is neither a path nor a Hugging Face model. Check the name, or set HF_TOKEN"
+    except errors.RemoteEntryNotFoundError:
+        problem = f"has no {file}. Save it again with a recent Transformers, and name that folder"
+    except Exception as error:  # Those of the HTTP client share no narrower base with the library's own.
+        problem = f"is no folder here, and the Hub gave no {file} ({type(error).__name__}). "
+        problem += "Check the name and the network"
+    raise InputError(f"{key}: {name} {problem}.")
+
+
+def read_json(file: Path, key: str) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    try:
+        content = json.loads(file.read_bytes()) if file.exists() else {}
+    except (OSError, ValueError) as error:
+        raise InputError(f"{file}: cannot be read as JSON ({error}). Check {key}.") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{file}: holds no JSON object. Check {key}.")
+    return content

@@ -1,0 +1,123 @@
+"""`model.init_from` brings a shape and a tokenizer with it."""
+
+import re
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from ...common.errors import InputError
+from ...common.paths import Path, as_path
+from ..families import family_of
+from ..families.subclasses import is_stored, with_base
+from .config_json import TRAINING_KEYS, keys_from_hub
+from .files import fetch, is_hub_name, read_json
+
+KEY = "model.init_from"
+# A fine-tuning run may differ from its source in these too.
+_ADAPTABLE = {"labels", "rope_theta", "rope_scaling", "sliding_window", "image_mean", "image_std"}
+
+type Tree = dict[str, Any]
+
+
+def run_behind(name: str) -> Path | None:
+    """The run folder, if the name is `RUN` or `RUN/checkpoints/STEP`."""
+    path = as_path(re.sub(r"/checkpoints/\d+/*$", "", name))
+    return path if (path / "config.yaml").exists() and not (path / "config.json").exists() else None
+
+
+def forget_shape(tree: Tree) -> None:
+    """For when `model.init_from` is about to be laid over a config that describes a model of its own."""
+    model, data = tree.get("model"), tree.get("data")
+    if isinstance(model, dict) and not model.get("init_from"):
+        model = with_base(model)
+        subclass = ("family", "base", "options") if model.get("base") else ()
+        tree["model"] = {key: model[key] for key in ("lora", "dropout", *subclass) if key in model}
+        if isinstance(data, dict):
+            tree["data"] = {
+                key: value for key, value in data.items() if key not in ("tokenizer", "eos_token")
+            }
+
+
+def with_source(tree: Tree) -> Tree:
+    model, data = tree.get("model"), tree.get("data") or {}
+    if not (isinstance(model, dict) and isinstance(data, dict) and model.get("init_from")):
+        return tree
+    if is_stored(model):
+        return tree
+    name = str(model["init_from"])
+    shape, tokenizer = _from_own_run(tree, name) or describe(name)
+    if "family" in model:
+        shape = _as_relative(shape, model, name)
+    if not model.keys() <= TRAINING_KEYS | _ADAPTABLE:
+        _check_unchanged(model, shape, name)
+    longest = int(shape.get("max_positions") or 256)
+    defaults = {"seq_len": min(longest, 256)} | ({"tokenizer": tokenizer} if tokenizer else {})
+    anchored = name if is_hub_name(name) else str(as_path(name))
+    return tree | {"model": shape | model | {"init_from": anchored}, "data": defaults | data}
+
+
+def describe(name: str) -> tuple[Tree, str | None]:
+    """A model's keys, and its tokenizer's name if it has one."""
+    if run := run_behind(name):
+        return _shape(_stored(run)), str(run)
+    folder = fetch(name, ["config.json"], ["tokenizer.json", "preprocessor_config.json"], key=KEY)
+    if not (hf_config := read_json(folder / "config.json", KEY)):
+        adapter = "is a PEFT adapter. Merge it into its model first"
+        other = "holds no run and no config.json. Name a run, a Hugging Face folder or a Hugging Face model"
+        raise InputError(f"{folder} {adapter if (folder / 'adapter_config.json').exists() else other}.")
+    shape = keys_from_hub(hf_config, name)
+    if "image_size" in shape:
+        images = read_json(folder / "preprocessor_config.json", KEY)
+        shape |= {key: images[key] for key in ("image_mean", "image_std") if key in images}
+        shape |= {} if images.get("do_normalize", True) else {"image_mean": [0], "image_std": [1]}
+    tokenizer = name if is_hub_name(name) else str(folder)
+    return shape, tokenizer if (folder / "tokenizer.json").exists() else None
+
+
+def _from_own_run(tree: Tree, name: str) -> tuple[Tree, str] | None:
+    """A run that resumes needs its source no more."""
+    section = tree.get("run")
+    run = run_behind(str(section.get("dir") or "")) if isinstance(section, dict) else None
+    if run and (stored := _stored(run))["model"].get("init_from") in (name, str(as_path(name))):
+        return _shape(stored), stored["data"]["tokenizer"]
+    return None
+
+
+def _stored(run: Path) -> Tree:
+    return yaml.safe_load((run / "config.yaml").read_bytes())
+
+
+def _shape(stored: Tree) -> Tree:
+    return {key: value for key, value in stored["model"].items() if key not in TRAINING_KEYS}
+
+
+def _as_relative(shape: Tree, model: Tree, name: str) -> Tree:
+    """A family and its subclasses can start from each other's weights."""
+    wanted, found = (keys.get("base") or keys["family"] for keys in (model, shape))
+    if model.get("base") and wanted != found:
+        raise InputError(
+            f"model.family={model['family']} subclasses {wanted}, but {name} is a {found}. Subclass that family."
+        )
+    if wanted != found or model["family"] == shape["family"]:
+        return shape
+    of_class = ("family", "base", "options")
+    return {k: v for k, v in shape.items() if k not in of_class} | {
+        k: model[k] for k in of_class if k in model
+    }
+
+
+def _check_unchanged(stated: Tree, shape: Tree, name: str) -> None:
+    family = family_of(shape)
+    try:
+        source, wanted = (family.model_validate(keys).model_dump() for keys in (shape, shape | stated))
+        changed = [
+            key for key in stated.keys() - TRAINING_KEYS - _ADAPTABLE if source.get(key) != wanted.get(key)
+        ]
+    except ValidationError:  # The config as a whole fails too, and explains itself.
+        return
+    if changed:
+        key = min(changed)
+        raise InputError(
+            f"model.{key}={wanted.get(key)}, but {name} has {source.get(key)}. Leave the key out."
+        )

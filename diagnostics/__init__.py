@@ -1,0 +1,1 @@
+"""What `meshrun doctor` and `meshrun compile` find out without training."""

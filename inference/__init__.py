@@ -1,0 +1,1 @@
+"""A trained model: loading, generating and exporting. Importing this package does not import JAX."""

@@ -1,0 +1,42 @@
+"""A model from a checkpoint or from Hugging Face, on whatever devices are here."""
+
+import math
+
+import jax
+
+from ..checkpointing.info import CheckpointInfo
+from ..checkpointing.weights import imported, read_frozen, saved_params
+from ..common.errors import InputError
+from ..configs.schema import RunConfig
+from ..models.sharded import ShardedModel
+from ..models.trees import Params
+from ..sharding.layout import Layout
+from ..sharding.placement import to_live
+
+
+def model_here(config: RunConfig) -> ShardedModel:
+    # Evaluation pads its batches, so a batch may grow to suit a mesh that the run never met.
+    parts = config.mesh.filled(jax.device_count()).batch_shards * config.step.microbatches
+    config = config.with_keys("data", batch_size=math.ceil(config.data.batch_size / parts) * parts)
+    return ShardedModel(config, Layout.of(config.mesh_on(jax.device_count()), jax.devices()))
+
+
+def load_weights(
+    info: CheckpointInfo | None, model: ShardedModel, reference: bool = False
+) -> tuple[Params, Params]:
+    """The trained weights and the frozen ones. With no checkpoint, those of `model.init_from`."""
+    placements = model.definition.frozen(model.placements, reference)
+    params = saved_params(info, model) if info else published(model)
+    frozen = (
+        read_frozen(info.folder, placements, model.layout)
+        if info
+        else model.definition.frozen(params, reference)
+    )
+    return to_live(model.trained, params, consume=not frozen), to_live(placements, frozen)
+
+
+def published(model: ShardedModel) -> Params:
+    found = imported(model, model.trained)
+    if jax.tree.structure(found) != jax.tree.structure(model.trained):
+        raise InputError(f"{model.config.model.init_from} has no head for this task. Fine-tune it first.")
+    return found

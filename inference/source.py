@@ -1,0 +1,35 @@
+"""What `eval`, `sample` and `export` take for a model. Opening it needs no JAX."""
+
+from collections.abc import Sequence
+
+from ..checkpointing.info import CheckpointInfo, find_info
+from ..common.errors import InputError
+from ..configs import RunConfig
+from ..configs.hub.init_from import KEY, run_behind
+from ..configs.hub.weight_files import stored_tensors
+from ..configs.loading import config_from
+from ..corpus import Tokenizer, load_saved_tokenizer, load_tokenizer
+
+
+def open_model(
+    name: str, overrides: Sequence[str] = ()
+) -> tuple[CheckpointInfo | None, RunConfig, Tokenizer]:
+    """A Hugging Face model has no checkpoint: it is the config's `model.init_from`."""
+    if not run_behind(name):
+        try:
+            config = config_from({"model": {"init_from": name}}, overrides)
+        except InputError as error:  # The user wrote no such key.
+            raise InputError(str(error).removeprefix(f"{KEY}: ")) from None
+        if config.model.lora:
+            raise InputError("Adapters come from training. Drop model.lora.")
+        stored_tensors(name)
+        return None, config, load_tokenizer(config.data)
+    info = find_info(name)
+    # The mesh and the step were chosen for the devices that trained the model, which may not be these.
+    values = {
+        name: keys for name, keys in info.config.to_dict().items() if name not in ("mesh", "step", "eval")
+    }
+    config = config_from(values, overrides)
+    if config.model != info.config.model or config.data.tokenizer != info.config.data.tokenizer:
+        raise InputError("The model and its tokenizer come with the checkpoint. Drop their overrides.")
+    return info, config, load_saved_tokenizer(info.folder.path)

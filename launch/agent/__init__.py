@@ -1,0 +1,1 @@
+"""The agents that start and restart a job on hosts that have no scheduler."""

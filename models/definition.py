@@ -1,0 +1,92 @@
+"""A model without its weights, so that they can be a plain tree of arrays everywhere else."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from flax import nnx
+from jaxtyping import Array, Key, PyTree
+
+from ..common.errors import InputError
+from ..common.plugins import import_plugin
+from ..configs.model import ModelConfig
+from ..sharding.axes import Axes
+from .families import MODELS
+from .layers.stack import logical_axes
+from .lora import add_adapters, is_trained
+from .trees import Params, TreePath, dotted, flat, overlaid, select
+
+
+class ModelDef:
+    """`shapes` and `axes` are those of all the weights, trained or frozen."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        self.config = config
+        self._graph, variables = nnx.split(jax.eval_shape(lambda: self._build(jax.random.key(0))))
+        for path, variable in nnx.to_flat_state(variables):
+            if not isinstance(variable, nnx.Param):
+                raise InputError(
+                    f"{config.family} holds a {type(variable).__name__} at {dotted(path)}, but a model may hold "
+                    "only parameters. Use a norm without running statistics, and `context.rng_keys` for randomness."
+                )
+        self.shapes: PyTree[jax.ShapeDtypeStruct] = nnx.to_pure_dict(variables)
+        self.axes: PyTree[Axes] = nnx.to_pure_dict(variables, logical_axes)
+
+    def initialise(self, key: Key[Array, ""]) -> Params:
+        return nnx.to_pure_dict(nnx.state(self._build(key)))
+
+    def bind(self, params: Params, frozen: Params = None) -> Any:
+        return nnx.merge(self._graph, overlaid(frozen or {}, params))
+
+    def trained(self, tree: PyTree) -> PyTree:
+        return select(tree, is_trained) if self.config.lora else tree
+
+    def frozen(self, tree: PyTree, as_reference: bool = False) -> PyTree:
+        """Those that the adapters sit on. Without adapters: all, if a task compares with them, or none."""
+        if self.config.lora:
+            return select(tree, lambda path: not is_trained(path))
+        return tree if as_reference else {}
+
+    def unpadded_shape(self, path: TreePath) -> tuple[int, ...]:
+        shape, axes = flat(self.shapes)[path].shape, flat(self.axes)[path]
+        return tuple(self.config.vocab if axis == "vocab" else n for n, axis in zip(shape, axes, strict=True))
+
+    def differences_from_family(self) -> tuple[list[str], list[str]]:
+        """Of a subclass, by name and shape: its weights that the family lacks, and the family's that it lacks."""
+        own, family = (
+            {
+                (dotted(path), weight.shape)
+                for path, weight in flat(each.shapes).items()
+                if "adapter" not in path
+            }
+            for each in (self, ModelDef(self.config.as_family()))
+        )
+        return sorted(name for name, _ in own - family), sorted(name for name, _ in family - own)
+
+    def _build(self, key: Key[Array, ""]) -> nnx.Module:
+        config, rngs = self.config, nnx.Rngs(key)
+        model = _constructor(config)(config, rngs=rngs)
+        if config.lora:
+            add_adapters(model, config.lora, rngs)
+        return model
+
+
+def _constructor(config: ModelConfig) -> Callable[..., nnx.Module]:
+    if config.family in MODELS:
+        return MODELS[config.family]
+    cls = import_plugin(config.family, "model.family")
+    base = next(
+        (name for name, each in MODELS.items() if each.config_class is getattr(cls, "config_class", None)),
+        None,
+    )
+    if base != config.base:
+        raise InputError(
+            f"{config.family} subclasses {base or 'no family'}, but model.base={config.base or 'null'}. "
+            f"Set model.base={base or 'null'}."
+        )
+    if not base:
+        return functools.partial(cls, **config.options)
+    named = inspect.signature(cls.__init__).parameters  # The rest are for its methods, in `config.options`.
+    return functools.partial(cls, **{key: value for key, value in config.options.items() if key in named})

@@ -1,0 +1,57 @@
+"""Gemma 2 (arXiv:2408.00118) and Gemma 3's text model (arXiv:2503.19786)."""
+
+import jax
+from flax import nnx
+from jaxtyping import Array, Int
+
+from ...configs.families.gemma import Gemma2Config, Gemma3Config
+from ..context import Context
+from ..kernels.attention.plain import MaskSpec
+from ..layers.attention import AttentionSpec
+from ..layers.block import Hidden
+from ..layers.mlp import MLP
+from ..layers.norms import RMSNorm
+from ..layers.rotary import Rotary
+from .llama import LAYER, Llama
+
+
+class Gemma2(Llama):
+    config_class = Gemma2Config
+    names = Llama.names.and_in_blocks(
+        LAYER,
+        {
+            "attention_out_norm": "post_attention_layernorm",
+            "mlp_norm": "pre_feedforward_layernorm",
+            "mlp_out_norm": "post_feedforward_layernorm",
+        },
+    )
+
+    def __init__(self, config: Gemma2Config, *, rngs: nnx.Rngs) -> None:
+        super().__init__(config, rngs=rngs)
+        self.logit_cap = config.logit_cap
+
+    def embed(self, tokens: Int[Array, "batch length"], context: Context) -> Hidden:
+        x = self.embedding(tokens, context)
+        return x * x.shape[-1] ** 0.5
+
+    def make_norm(self, width: int, eps: float) -> RMSNorm:
+        return RMSNorm(width, eps, offset=1)
+
+    def make_mlp(self, config: Gemma2Config, rngs: nnx.Rngs) -> MLP:
+        return MLP(config, jax.nn.gelu, bias=config.mlp_bias, rngs=rngs)
+
+    def attention_spec(self, config: Gemma2Config, window: int | None) -> AttentionSpec:
+        return AttentionSpec(
+            MaskSpec(window, cap=config.attention_cap), Rotary(config.rope_theta, config.rope_scaling)
+        )
+
+    def scale_dim(self, config: Gemma2Config) -> float:
+        return config.query_scale_dim
+
+
+class Gemma3(Gemma2):
+    config_class = Gemma3Config
+
+    def attention_spec(self, config: Gemma3Config, window: int | None) -> AttentionSpec:  # pyright: ignore[reportIncompatibleMethodOverride]
+        spec = super().attention_spec(config, window)
+        return spec._replace(rotary=Rotary(config.local_rope_theta)) if window else spec

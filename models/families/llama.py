@@ -1,0 +1,93 @@
+"""Llama (arXiv:2302.13971), and with a few switches Mistral and Qwen."""
+
+import functools
+from typing import Any
+
+import jax
+from flax import nnx
+
+from ...configs.families.llama import LlamaConfig, MistralConfig
+from ...configs.families.qwen import Qwen2Config, Qwen3Config
+from ..decoder import Decoder
+from ..kernels.attention.plain import MaskSpec
+from ..layers.attention import Attention, AttentionSpec
+from ..layers.block import Block, Layer
+from ..layers.mlp import MLP
+from ..layers.norms import Norm, RMSNorm
+from ..layers.rotary import Rotary
+from .hub_names import Names, in_blocks
+
+LAYER = "model.layers.{}."
+
+
+class Llama(Decoder):
+    """A variant overrides `make_mlp`, `make_attention` or `make_norm`."""
+
+    config_class = LlamaConfig
+    names = Names(
+        {"embedding": "model.embed_tokens", "norm": "model.norm", "head": "lm_head"}
+        | in_blocks(
+            LAYER,
+            {
+                "attention_norm": "input_layernorm",
+                "attention.query": "self_attn.q_proj",
+                "attention.key": "self_attn.k_proj",
+                "attention.value": "self_attn.v_proj",
+                "attention.out": "self_attn.o_proj",
+                "attention.query_norm": "self_attn.q_norm",
+                "attention.key_norm": "self_attn.k_norm",
+                "mlp_norm": "post_attention_layernorm",
+                "mlp.gate": "mlp.gate_proj",
+                "mlp.up": "mlp.up_proj",
+                "mlp.down": "mlp.down_proj",
+            },
+        ),
+        prefix="model.",
+        copies={"lm_head.weight": "model.embed_tokens.weight"},
+    )
+
+    def __init__(self, config: LlamaConfig, *, rngs: nnx.Rngs) -> None:
+        norm = functools.partial(self.make_norm, config.d_model, config.norm_eps)
+
+        def block(rngs: nnx.Rngs) -> Block:
+            attention, mlp = self.make_attention(config, rngs), self.make_mlp(config, rngs)
+            return Block(attention, mlp, norm, config.dropout, sandwich=config.norms_in_a_block == 4)
+
+        super().__init__(config, block, norm(), rngs)
+
+    def make_attention(self, config: Any, rngs: nnx.Rngs) -> Attention:
+        return Attention(
+            config,
+            [self.attention_spec(config, window) for window in config.windows],
+            qkv_bias=config.attention_bias or config.qkv_bias,
+            out_bias=config.attention_bias,
+            head_norm=(lambda: self.make_norm(config.head_dim, config.norm_eps))
+            if config.head_norms
+            else None,
+            scale_dim=self.scale_dim(config),
+            rngs=rngs,
+        )
+
+    def make_norm(self, width: int, eps: float) -> Norm:
+        return RMSNorm(width, eps)
+
+    def make_mlp(self, config: Any, rngs: nnx.Rngs) -> Layer:
+        return MLP(config, jax.nn.silu, bias=config.mlp_bias, rngs=rngs)
+
+    def attention_spec(self, config: Any, window: int | None) -> AttentionSpec:
+        return AttentionSpec(MaskSpec(window), Rotary(config.rope_theta, config.rope_scaling))
+
+    def scale_dim(self, config: Any) -> float:
+        return config.head_dim
+
+
+class Mistral(Llama):
+    config_class = MistralConfig
+
+
+class Qwen2(Llama):
+    config_class = Qwen2Config
+
+
+class Qwen3(Llama):
+    config_class = Qwen3Config

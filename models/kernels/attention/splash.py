@@ -1,0 +1,90 @@
+"""JAX's Splash attention, for TPUs. Each row tells it which blocks to skip, so also those between documents."""
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.pallas.ops.tpu import splash_attention as splash
+from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_kernel import SplashAttentionKernel
+from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info import MaskInfo
+from jaxtyping import Array, Bool, Int
+
+from ....runtime.annotations import stating_flops
+from ....sharding.context_parallel import QueryShard
+from .blocks import TokenInfo, blocks_computed, classify, queries_and_keys
+from .plain import MASKED, Keys, MaskSpec, Queries, SegmentIds
+
+_LANES = 128
+# What MaxText's tuned runs and Tokamax use. With heads of up to 256 bytes, they fit 16 MiB of vector memory.
+_LARGEST_BLOCK, _LARGEST_INNER = 1024, 512
+# The fused backward pass computes the scores once, not twice, but holds a dq for each block of keys.
+_MOST_FUSED_BLOCKS = 8
+
+
+def splash_attention(
+    q: Queries,
+    k: Keys,
+    v: Keys,
+    segment_ids: SegmentIds,
+    query_shard: QueryShard,
+    mask_spec: MaskSpec,
+    *,
+    interpret: bool,
+) -> Queries:
+    _, length, heads, width = q.shape
+    # A block must lie within one of the two parts that a shard may have of a row.
+    part = length if len(query_shard.indices) == 1 else length // 2
+    size = _largest_divisor(part, _LARGEST_BLOCK if width * q.dtype.itemsize <= 256 else _LARGEST_BLOCK // 2)
+    inner, fused = _largest_divisor(size, _LARGEST_INNER), k.shape[1] <= _MOST_FUSED_BLOCKS * size
+    dq_blocks = (None, None) if fused else (size, size)
+    blocks = splash.BlockSizes(size, size, inner, size, size, inner, *dq_blocks, use_fused_bwd_kernel=fused)
+
+    def one_row(q: Array, k: Array, v: Array, queries: TokenInfo, keys: TokenInfo, needed: Array) -> Array:
+        by_query = _mask_info(needed, _next_needed(needed), queries)
+        kernel = SplashAttentionKernel(
+            by_query,
+            None if fused else by_query,
+            _mask_info(needed, _next_needed(needed.T).T, queries),
+            is_mqa=False,
+            block_sizes=blocks,
+            save_residuals=False,
+            mask_value=MASKED,
+            attn_logits_soft_cap=mask_spec.cap,
+            residual_checkpoint_name="attention",
+            mask_function=mask_spec.in_reach,
+            interpret=interpret,
+        )
+        return kernel(q, k, v, splash.SegmentIds(queries.segment, keys.segment))  # pyright: ignore[reportReturnType]
+
+    queries, keys = queries_and_keys(segment_ids, query_shard)
+    needed, _ = classify(queries, keys, (size, size), mask_spec)
+    # With more rows than one, Pallas loops over them, and each turn is a call of the kernel.
+    matmul = 2 * heads * width * size**2 * blocks_computed(query_shard, (size, size), mask_spec)
+    with (
+        stating_flops(2 * matmul),
+        stating_flops(3 * matmul, "_dq"),
+        stating_flops((5 if fused else 4) * matmul, "_dkv"),
+    ):
+        q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
+        return jax.vmap(one_row)(q, k, v, queries, keys, needed).swapaxes(1, 2)
+
+
+def _largest_divisor(length: int, most: int) -> int:
+    return max(size for size in range(_LANES, most + 1, _LANES) if length % size == 0)
+
+
+def _mask_info(
+    needed: Bool[Array, "queries keys"], fetch: Int[Array, "queries keys"], queries: TokenInfo
+) -> MaskInfo:
+    return MaskInfo(
+        data_next=fetch[None].astype(jnp.int16),
+        mask_next=None,
+        block_mask=needed[None].astype(jnp.int8),
+        partial_mask_blocks=None,
+        q_sequence=queries.position,  # pyright: ignore[reportArgumentType]
+    )
+
+
+def _next_needed(needed: Bool[Array, "outer inner"]) -> Int[Array, "outer inner"]:
+    """The block to fetch at each point of the grid. A skipped point names a needed one, so it costs no fetch."""
+    place = jnp.arange(needed.shape[1])
+    last = jnp.where(needed, place, 0).max(1, keepdims=True)
+    return jax.lax.cummin(jnp.where(needed, place, last), axis=1, reverse=True)

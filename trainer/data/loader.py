@@ -1,0 +1,126 @@
+"""Reads any rows of any batch directly, with no iterator state, and puts batches on the devices ahead of the step."""
+
+import hashlib
+from bisect import bisect_left
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import grain
+import jax
+import numpy as np
+
+from ...common.paths import is_remote
+from ...configs.data import DataConfig, Ranges
+from ...corpus import Corpus, Tokens
+from ..tasks import ExampleInfo, HostBatch, Task
+from ..tasks.task import Batch
+from .mixture import Mixture
+
+_AHEAD = 2
+# A read from a bucket is all waiting; one from a disk is all Python, where threads only get in the way.
+_AHEAD_OF_A_BUCKET = 16
+_ROWS_AT_ONCE = 16
+
+
+class TrainBatches:
+    def __init__(self, task: Task, corpus: Corpus, skips: Ranges = ()) -> None:
+        self._task, self._corpus = task, corpus
+        self._data, self._seed = task.config.data.skipping(skips), task.config.run.seed
+        self._mixture = Mixture(
+            [(steps and self._first_row(steps), shares) for steps, shares in self._data.phases()]
+        )
+        self._sources = [
+            (tokens, self._order(tokens, _hash(self._seed, i)))
+            for i, tokens in enumerate(corpus.train.values())
+        ]
+
+    def read(self, batch: int, rows: Iterable[int]) -> HostBatch:
+        """Batch 0 is what step 1 sees."""
+        first = self._first_row(batch)
+        infos = [ExampleInfo(self._corpus.tokenizer, first + row, self._seed) for row in rows]
+        numbers = [info.number for info in infos]
+        if not is_remote(self._data.cache or ""):
+            return self._task.collate([*map(self._row, numbers)], infos)
+        with ThreadPoolExecutor(_ROWS_AT_ONCE) as pool:  # Each row is a round trip to the bucket.
+            return self._task.collate([*pool.map(self._row, numbers)], infos)
+
+    def source(self, batch: int, row: int) -> str:
+        return list(self._corpus.train)[self._mixture[self._first_row(batch) + row][0]]
+
+    def _first_row(self, steps_done: int) -> int:
+        return (self._data.batch_at(steps_done + 1) - 1) * self._data.batch_size
+
+    def _row(self, number: int) -> np.ndarray:
+        source, taken = self._mixture[number]
+        tokens, order = self._sources[source]
+        return _window(tokens, order[taken], self._data.seq_len, self._corpus.width)
+
+    def _order(self, tokens: Tokens, seed: int) -> Any:
+        """The numbers of a source's rows without end, in a new order each epoch."""
+        seq_len, width = self._data.seq_len, self._corpus.width
+        rows = len(tokens) // width if width else (len(tokens) - 1) // seq_len
+        return grain.MapDataset.range(rows).shuffle(seed).repeat()
+
+
+class EvalBatches:
+    """All of a set once, in order. The last row and the last batch are padded."""
+
+    def __init__(self, task: Task, corpus: Corpus, name: str) -> None:
+        self._task, self._data, self._corpus, self._tokens = task, task.config.data, corpus, corpus.eval[name]
+
+    def __len__(self) -> int:
+        data, width = self._data, self._corpus.width
+        inputs = (
+            len(self._tokens) if width else len(self._tokens) - 1
+        )  # A stream's last token is only a target.
+        return -(-inputs // (data.batch_size * (width or data.seq_len)))
+
+    def read(self, batch: int, rows: Sequence[int]) -> HostBatch:
+        infos = [ExampleInfo(self._corpus.tokenizer, batch * self._data.batch_size + row) for row in rows]
+        windows = [
+            _window(self._tokens, each.number, self._data.seq_len, self._corpus.width) for each in infos
+        ]
+        return self._task.collate(windows, infos)
+
+
+def _window(tokens: Tokens, row: int, seq_len: int, width: int) -> np.ndarray:
+    """A stored row, or `seq_len` tokens of a stream and the last one's target."""
+    start = row * (width or seq_len)
+    stop = min(start + (width or seq_len + 1), len(tokens))
+    return tokens.read(start, stop) if start < stop else np.zeros(width, np.int32)
+
+
+def _hash(*numbers: int) -> int:
+    # Grain adds the epoch to the seed, so neighbouring seeds would share their orders.
+    return int.from_bytes(hashlib.sha256(repr(numbers).encode()).digest()[:4])
+
+
+def prefetch(
+    read: Callable[[int, Sequence[int]], HostBatch], batches: range, like: Batch, data: DataConfig
+) -> Generator[Batch]:
+    """Each host reads only the rows that its devices hold."""
+    example = next(iter(like.values()))
+    held = example.sharding.addressable_devices_indices_map(example.shape).values()
+    rows = sorted({row for index in held for row in range(example.shape[0])[index[0]]})
+
+    def place(local: np.ndarray, whole: jax.ShapeDtypeStruct) -> jax.Array:
+        """As `make_array_from_process_local_data` would, in a quarter of its time."""
+
+        def shard(index: Any) -> np.ndarray:
+            start, stop, _ = index[0].indices(whole.shape[0])
+            return local[bisect_left(rows, start) : bisect_left(rows, stop), *index[1:]]
+
+        return jax.make_array_from_callback(whole.shape, whole.sharding, shard)
+
+    def load(batch: int) -> Batch:
+        local = read(batch, rows)
+        return {name: place(local[name], whole) for name, whole in like.items()}
+
+    threads, ahead = (_AHEAD_OF_A_BUCKET, _AHEAD_OF_A_BUCKET) if is_remote(data.cache or "") else (1, _AHEAD)
+    dataset = grain.MapDataset.range(batches.start, batches.stop).map(load)
+    iterator = iter(dataset.to_iter_dataset(grain.ReadOptions(threads, ahead)))
+    try:
+        yield from iterator
+    finally:
+        iterator.close()

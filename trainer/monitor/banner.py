@@ -1,0 +1,38 @@
+"""What a run says of itself as it starts."""
+
+import math
+from typing import Any
+
+import jax
+
+from ...models.definition import ModelDef
+from ...models.sharded import ShardedModel
+from ...models.trees import flat
+from ...runtime.console import say
+from ..optim.custom import unused_keys
+from ..plan import RunPlan
+from .gauges import planned_step_seconds
+
+
+def introduce(plan: RunPlan, model: ShardedModel) -> dict[str, Any]:
+    """Tells the user, and returns the same for the `start` event."""
+    layout = model.layout
+    kind, count = layout.device.device_kind, layout.mesh.size
+    say(f"{_size(model.definition)} on {count} x {kind}, mesh={layout.sizes}, in {plan.folder.path}")
+    chosen = {key: value for key, value in model.config.step if value != getattr(plan.config.step, key)}
+    if chosen:
+        say(f"The planner chose {' '.join(f'step.{key}={value}' for key, value in chosen.items())}.")
+    for note in (*plan.corpus.notes, *model.notes, *unused_keys(model.config.optimizer)):
+        say(note)
+    planned = {"chosen": chosen, "planned_step_seconds": planned_step_seconds(model.config, layout)}
+    devices = {"device": kind, "devices": count, "processes": jax.process_count(), "mesh": dict(layout.sizes)}
+    return devices | {key: value for key, value in planned.items() if value}
+
+
+def _size(definition: ModelDef) -> str:
+    paths = [path for path in flat(definition.shapes) if "adapter" not in path]
+    whole = sum(math.prod(definition.unpadded_shape(path)) for path in paths)
+    trained = sum(weight.size for weight in jax.tree.leaves(definition.trained(definition.shapes)))
+    return (
+        f"{whole:,} parameters, training {trained:,}," if definition.config.lora else f"{whole:,} parameters"
+    )

@@ -1,0 +1,50 @@
+"""Sends each logged step to the journal, the trackers, the screen and the user's callback."""
+
+import contextlib
+import sys
+from collections.abc import Callable
+
+from ...journal import Journal
+from ...journal.goodput import GoodputTracker
+from ...journal.lines import Row
+from ...journal.trackers import Trackers
+from ...runtime import hosts
+from ...runtime.console import in_notebook, say
+from ..plan import RunPlan
+from .cell import Cell
+from .gauges import Gauges
+from .screens import Lines, LiveLine
+
+
+class MetricsLogger(contextlib.ExitStack):
+    def __init__(
+        self, plan: RunPlan, journal: Journal, goodput: GoodputTracker, callback: Callable[[Row], None]
+    ) -> None:
+        super().__init__()
+        self._journal, self._callback = journal, callback
+        self._trackers = None
+        if hosts.is_leader():
+            self._trackers = self.enter_context(Trackers(plan.folder, plan.config, say))
+        self._gauges = self.enter_context(contextlib.closing(Gauges(plan.config, goodput)))
+        self._screen = self.enter_context(contextlib.closing(_screen(plan)))
+
+    def rewind(self, step: int) -> None:
+        """The run goes on from this step."""
+        self._screen.rewind(step)
+        if self._trackers:
+            self._trackers.rewind(step)
+
+    def log(self, step: int, values: Row, step_seconds: float, data_wait_seconds: float) -> None:
+        row = {"step": step} | values | self._gauges.read(step, step_seconds, data_wait_seconds)
+        self._journal.metrics(row)
+        if self._trackers:
+            self._trackers.metrics(row)
+        self._screen.show(row)
+        self._callback(dict(row))
+
+
+def _screen(plan: RunPlan) -> Lines:
+    steps = plan.config.run.steps
+    if hosts.is_leader() and in_notebook():
+        return Cell(steps, plan.folder)
+    return LiveLine(steps) if hosts.is_leader() and sys.stderr.isatty() else Lines(steps)

@@ -1,0 +1,91 @@
+"""A task's loss over a whole batch, and its gradient, with gradient accumulation over microbatches."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Key, PyTree
+
+from ..models.sharded import ShardedModel
+from ..models.trees import Params, overlaid
+from ..sharding.axes import constrain, rows_first, split_rows
+from ..sharding.data_parallel import per_replica, replica_axes
+from .tasks import Batch, Loss, make_task
+
+_WEIGHTS_STREAM, _DROPOUT_STREAM = range(2)
+
+
+class Objective:
+    """All that evaluation needs, and so no optimiser."""
+
+    def __init__(self, model: ShardedModel) -> None:
+        self.model, self._config, self._definition = model, model.config, model.definition
+        self.task = make_task(model.config, model.compute)
+        self.batch_shapes: Batch = {
+            name: model.layout.place(x, rows_first(x)) for name, x in self.task.batch_shapes().items()
+        }
+        self.eval_step = model.jit(self.loss, out_shardings=model.layout.sharding())
+        # A pipeline splits the batch itself.
+        self._microbatches = 1 if model.compute.pipeline else model.config.step.microbatches
+
+    def initial_weights(self, given: Params) -> Params:
+        """Random wherever none is given."""
+        return overlaid(self._definition.initialise(self._key(_WEIGHTS_STREAM)), given or {})
+
+    def loss(self, params: Params, batch: Batch, frozen: Params = None, step: Array | None = None) -> Loss:
+        """Given a `step`, with that step's dropout."""
+
+        def of(rows: Batch, keys: Array | None) -> Loss:
+            model = self._definition.bind(params, frozen)
+            return self.task.loss(model, self._with_reference(rows, params, frozen), keys)
+
+        return _accumulate(of, self._microbatches, batch, None if step is None else self._rng_keys(step))
+
+    def gradients(
+        self, params: Params, batch: Batch, step: Array, scale: Any = 1.0, frozen: Params = None
+    ) -> tuple[Loss, Params]:
+        """The summed loss of a batch, and the gradient of its mean. `scale` applies only on the way."""
+        keys, axes = self._rng_keys(step), self._definition.trained(self._definition.axes)
+
+        def scaled(params: Params, rows: Batch, keys: Array) -> tuple[Array, Loss]:
+            loss = self.task.loss(self._definition.bind(params, frozen), rows, keys)
+            return scale * loss.objective, loss
+
+        def differentiate(rows: Batch, keys: Array) -> tuple[Loss, Params]:
+            rows = self._with_reference(rows, params, frozen)
+            gradients, loss = jax.grad(scaled, has_aux=True)(params, rows, keys)
+            return loss, jax.tree.map(lambda g, axes: constrain(g, *axes), gradients, axes)
+
+        def accumulate(rows: tuple[Batch, Array]) -> tuple[Loss, Params]:
+            return _accumulate(differentiate, self._microbatches, *rows)
+
+        if self._microbatches > 1 and (names := replica_axes("data")):
+            loss, gradients = jax.tree.map(lambda x: x.sum(0), per_replica(accumulate, names, (batch, keys)))
+        else:
+            loss, gradients = accumulate((batch, keys))
+        return loss, optax.tree.scale(1 / (scale * loss.divisor), gradients)
+
+    def _with_reference(self, rows: Batch, params: Params, frozen: Params) -> Batch:
+        if not self.task.needs_reference:
+            return rows
+        idle_adapters = optax.tree.zeros_like(params) if self._config.model.lora else {}
+        return self.task.with_reference(self._definition.bind(idle_adapters, frozen), rows)
+
+    def _rng_keys(self, step: Array) -> Key[Array, " batch"]:
+        step_key = jax.random.fold_in(self._key(_DROPOUT_STREAM), step)
+        return jax.vmap(jax.random.fold_in, (None, 0))(step_key, jnp.arange(self._config.data.batch_size))
+
+    def _key(self, stream: int) -> Key[Array, ""]:
+        return jax.random.fold_in(jax.random.key(self._config.run.seed), stream)
+
+
+def _accumulate[T](function: Callable[..., T], microbatches: int, *rows: PyTree) -> T:
+    """The sum of `function` over equal parts of the rows."""
+    if microbatches == 1:
+        return function(*rows)
+    parts = jax.tree.map(lambda x: constrain(split_rows(x, microbatches), None, *rows_first(x)), rows)
+    function = jax.jit(function)  # Traced once, for its shapes and for the loop.
+    zeros = optax.tree.zeros_like(jax.eval_shape(function, *jax.tree.map(lambda x: x[0], parts)))
+    return jax.lax.scan(lambda total, part: (optax.tree.add(total, function(*part)), None), zeros, parts)[0]

@@ -1,0 +1,39 @@
+"""Learning rates, as a function of the updates already made."""
+
+from typing import Any
+
+import optax
+
+from ...common.errors import InputError
+from ...common.plugins import call_plugin, is_plugin_name
+from ...configs.optimizer import OptimizerConfig
+
+
+def make_schedule(config: OptimizerConfig, run_steps: int) -> optax.Schedule:
+    peak, floor = config.lr, min(config.min_lr, config.lr)
+    end = config.decay_steps or run_steps
+    if is_plugin_name(config.schedule):
+        return _custom_schedule(config.model_copy(update={"decay_steps": end}))
+    span = max(end - config.warmup_steps, 1)
+    match config.schedule:
+        case "constant":
+            after = optax.constant_schedule(peak)
+        case "cosine":
+            after = optax.cosine_decay_schedule(peak, span, alpha=floor / peak if peak else 0)
+        case "linear":
+            after = optax.linear_schedule(peak, floor, span)
+        case _:  # Warm-up, stable, decay.
+            fall = min(max(round(config.cooldown * end), 1), span)
+            after = optax.linear_schedule(peak, floor, fall, transition_begin=span - fall)
+    warmup = optax.linear_schedule(0, peak, max(config.warmup_steps, 1))
+    return optax.join_schedules([warmup, after], [config.warmup_steps])
+
+
+def _custom_schedule(config: OptimizerConfig) -> Any:
+    schedule = call_plugin(config.schedule, "optimizer.schedule", "the optimizer section", config)
+    if not callable(schedule):
+        raise InputError(
+            f"optimizer.schedule={config.schedule} returned a {type(schedule).__name__}. Return a function from "
+            "the step to the learning rate, as Optax's schedules are."
+        )
+    return schedule

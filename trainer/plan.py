@@ -1,0 +1,149 @@
+"""All that the config and the files decide before JAX is needed: the data, and whether to resume."""
+
+from dataclasses import dataclass
+
+from ..checkpointing.info import (
+    CheckpointInfo,
+    candidate_steps,
+    find_info,
+    fixed_keys,
+    load_info,
+    none_is_intact,
+    past_data,
+)
+from ..common.errors import InputError
+from ..common.paths import as_path
+from ..configs import RunConfig
+from ..configs.families.classifier import ClassifierConfig
+from ..configs.hub.init_from import run_behind
+from ..configs.hub.weight_files import stored_tensors
+from ..corpus import Corpus, Tokenizer, load_saved_tokenizer, load_tokenizer, open_corpus, with_labels
+from ..journal import Damaged, RunFolder
+from ..journal.trackers import check_trackers
+
+
+@dataclass(frozen=True)
+class RunPlan:
+    config: RunConfig
+    folder: RunFolder
+    corpus: Corpus
+    origin: CheckpointInfo | None
+    """The newest checkpoint that seems intact."""
+    kept: list[int]
+    """The checkpoints that the run folder held."""
+
+
+def plan_run(config: RunConfig) -> RunPlan:
+    check_trackers(config.log)
+    folder = RunFolder(config.run.dir)
+    kept, origin = folder.checkpoint_steps(), _origin(config, folder)
+    resumed = origin if origin and origin.folder.path == folder.path else None
+    config = _with_derived_keys(config, origin)
+    if origin:
+        _check_same_run(config, origin)
+    elif source := config.model.init_from:
+        _check_readable(source)
+    corpus = open_corpus(config, origin and _tokenizer_of(origin, config))
+    if resumed:
+        _check_same_past(config, corpus, resumed)
+    folder.check_writable()
+
+    first_length = resumed.config.optimizer.decay_steps if resumed else config.run.steps
+    config = config.with_keys("optimizer", decay_steps=config.optimizer.decay_steps or first_length)
+    config = config.with_keys("model", vocab_size=corpus.vocab_size)
+    return RunPlan(config.model_copy(update={"data": config.data.anchored()}), folder, corpus, origin, kept)
+
+
+def data_of(config: RunConfig) -> tuple[RunConfig, Corpus]:
+    """The data as `train` would see it, with nothing written to the run folder."""
+    origin = _origin(config, RunFolder(config.run.dir))
+    same_kind = origin and origin.config.data.tokenizer == config.data.tokenizer == "chars"
+    tokenizer = load_saved_tokenizer(origin.folder.path) if origin and same_kind else None
+    config = _with_derived_keys(config, origin)
+    return config, open_corpus(config, tokenizer)
+
+
+def _with_derived_keys(config: RunConfig, origin: CheckpointInfo | None) -> RunConfig:
+    config = _with_recorded_skips(config, origin)
+    if not origin:
+        return with_labels(config)
+    model, then = config.model, origin.config.model
+    config = config.with_keys("model", vocab_size=model.vocab_size or then.vocab_size)
+    if isinstance(model, ClassifierConfig) and (model.init_from or not model.labels):
+        return config.with_keys("model", labels=getattr(then, "labels", ()))
+    return config
+
+
+def _with_recorded_skips(config: RunConfig, origin: CheckpointInfo | None) -> RunConfig:
+    """The batches that rollbacks have left out stay out, without the user having to say so."""
+    folder, skips = RunFolder(config.run.dir), origin.config.data.skipped_until(origin.step) if origin else ()
+    if folder.holds_run():
+        skips += folder.config().data.skip_batches
+    return config.model_copy(update={"data": config.data.skipping(skips)})
+
+
+def _origin(config: RunConfig, folder: RunFolder) -> CheckpointInfo | None:
+    """The newest checkpoint whose record is intact. Only reading its arrays will tell whether they are."""
+    damage = {}
+    for step in candidate_steps(folder):
+        try:
+            return load_info(folder, step)
+        except Damaged as error:
+            damage[step] = error.cause
+    if damage:
+        raise none_is_intact(folder, damage)
+    return find_info(config.run.branch_from) if config.run.branch_from else None
+
+
+def _check_readable(source: str) -> None:
+    if run_behind(source):
+        find_info(source)
+    else:
+        stored_tensors(source)
+
+
+def _check_same_run(config: RunConfig, origin: CheckpointInfo) -> None:
+    now, then = fixed_keys(config), fixed_keys(origin.config)
+    if changed := [
+        f"{k} was {then.get(k)}, now {now.get(k)}" for k in now | then if now.get(k) != then.get(k)
+    ]:
+        raise _refusal(origin, "; ".join(changed))
+    if config.run.steps < origin.step:
+        raise InputError(
+            f"run.steps={config.run.steps}, but {origin.path} is already at step {origin.step}. "
+            "Raise run.steps, or start a new run with another run.dir."
+        )
+
+
+def _tokenizer_of(origin: CheckpointInfo, config: RunConfig) -> Tokenizer:
+    saved, name = load_saved_tokenizer(origin.folder.path), config.data.tokenizer
+    then = origin.config.data
+    # A name keeps its first meaning: new sources add no characters, and a resume needs no download.
+    same_name = (name, config.data.eos_token) == (then.tokenizer, then.eos_token) and not as_path(
+        name
+    ).exists()
+    if not same_name and load_tokenizer(config.data).fingerprint != saved.fingerprint:
+        raise _refusal(origin, f"data.tokenizer ({name}) is not the tokenizer that it was trained with")
+    return saved
+
+
+def _check_same_past(config: RunConfig, corpus: Corpus, origin: CheckpointInfo) -> None:
+    now, then = past_data(config.data, corpus, origin.step), origin.past_data
+    if now["weights"] != then["weights"]:
+        raise _refusal(origin, f"data.train's weights for steps 1 to {origin.step} have changed")
+    if now["skips"] != then["skips"]:
+        raise _refusal(
+            origin, f"data.skip_batches leaves out batches that steps 1 to {origin.step} have seen"
+        )
+    if now["digests"] != then["digests"]:
+        held_out = config.data.held_out != origin.config.data.held_out
+        cause = (
+            "the fraction that data.eval holds out of data.train" if held_out else "the text of data.train"
+        )
+        raise _refusal(origin, f"{cause} has changed")
+
+
+def _refusal(origin: CheckpointInfo, cause: str) -> InputError:
+    return InputError(
+        f"Cannot go on from {origin.path}: {cause}. Undo that, or start a new run with another run.dir."
+    )

@@ -1,0 +1,203 @@
+"""The training loop. Between log lines it only hands work to the devices, and never waits for them."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import jax
+from jax.profiler import TraceAnnotation
+
+from ..checkpointing.anomalies import Anomaly, LossSpike, SilentDataCorruption
+from ..checkpointing.manager import CheckpointManager
+from ..journal.faults import without_secrets
+from ..journal.goodput import GoodputTracker
+from ..journal.lines import Row
+from ..journal.lock import RunLock
+from ..journal.writer import Journal, NoJournal
+from ..models.sharded import ShardedModel
+from ..models.trees import Params
+from ..runtime import hosts
+from ..runtime.annotations import DATA, PAUSE
+from ..runtime.compile_cache import compiling_in_background, use_compile_cache
+from ..runtime.console import say
+from ..runtime.signals import Interrupts
+from ..sharding.placement import stored_shapes, to_stored
+from .data.loader import TrainBatches, prefetch
+from .evaluate import as_metrics, evaluate
+from .memory import explaining_shortage, release_freed_memory
+from .monitor.banner import introduce
+from .monitor.gauges import StepTimer, usd_per_hour
+from .monitor.logger import MetricsLogger
+from .monitor.profiler import Profiler
+from .plan import RunPlan
+from .recovery.corruption import CorruptionCheck, blaming
+from .recovery.watchdog import Watchdog, is_ready
+from .state import TrainState
+from .step import Metrics, TrainStep
+
+
+class Trainer:
+    def __init__(
+        self,
+        plan: RunPlan,
+        services: contextlib.ExitStack,
+        lock: RunLock | None,
+        began: float,
+        callback: Callable[[Row], object] | None,
+    ) -> None:
+        """Restores the run and compiles its step. `services` closes what starts here. Only the leader has a lock."""
+        self.folder, self.corpus, self._callback = plan.folder, plan.corpus, callback
+        self.callback_error: Exception | None = None
+        use_compile_cache(self.folder)
+        self.train_step = TrainStep(model := ShardedModel.on(plan.config, jax.devices()))
+        self.config = config = model.config
+
+        start = services.enter_context
+        self.goodput = goodput = GoodputTracker(began, usd_per_hour(config, jax.devices()))
+        self.journal = journal = start(self._open_journal(plan))
+        self.watchdog = start(Watchdog(config.recovery.hang_seconds, goodput, self.folder, journal))
+        start(explaining_shortage(self.train_step))
+        fence = lock.check if lock else lambda: None
+        self.checkpoints = CheckpointManager(
+            plan.config, self.corpus, self.folder, self.train_step, journal, goodput, fence
+        )
+        services.callback(self.checkpoints.close)
+        self.state, self.frozen, self.compiled = self._restore_and_compile(plan)
+
+        self.logger = start(MetricsLogger(plan, journal, goodput, self._call_back))
+        self.interrupts = start(Interrupts())
+        self.profiler = start(Profiler(model, self.compiled, self.folder, journal))
+        self.corruption = CorruptionCheck(
+            self.train_step.state_shapes, self.checkpoints.checksummer, journal, goodput
+        )
+        self.timer = StepTimer(goodput)
+        self._go_on_from_state()
+        services.callback(lambda: self.batches.close())
+        start(goodput.during("steps"))
+
+    def train(self) -> TrainState:
+        """Until the last step or a request to stop. Returns the state, in its stored form, once that is saved."""
+        config, last = self.config, self.config.run.steps
+        while self.step < last:
+            self.step = step = self.step + 1
+            try:
+                metrics = self._run_step()
+                stopping = self.interrupts.should_stop() or step == last
+                evaluating = bool(self.corpus.eval) and (step % config.eval.every == 0 or step == last)
+                logging = evaluating or step % config.log.every == 0 or step == last
+                if not (logging or stopping or self.checkpoints.due(step)):
+                    continue
+
+                loss_stats = jax.device_get(self.state.health)  # The host waits for the devices here.
+                step_seconds, data_seconds = self.timer.read(step)
+                if logging:
+                    values = {name: value.tolist() for name, value in jax.device_get(metrics).items()}
+                    values |= self._evaluate() if evaluating else {}
+                    self.logger.log(step, values, step_seconds, data_seconds)
+                loss_stats.check(step, last)
+                if stopping or self.interrupts.should_stop():
+                    self.profiler.stop()
+                    self.checkpoints.save_and_wait(step, self.state)
+                    break
+                self.checkpoints.maybe_save(
+                    step, self.state, step_seconds, changed=bool(loss_stats.skipped <= 1)
+                )
+                self.timer.restart(step)
+            except (LossSpike, SilentDataCorruption) as anomaly:
+                self._roll_back(anomaly.with_traceback(None))  # Its frames hold the state, and so its memory.
+        return to_stored(self.train_step.placements, self.state, consume=True)
+
+    def _run_step(self) -> Metrics:
+        self.folder.require_ours()
+        self.watchdog.step, check_every = self.step, self.config.recovery.check_every
+        with self.profiler.step(self.step, self.state.step):
+            # A wait for data costs nothing while the devices still have work.
+            with self.goodput.during("data", counts=lambda: is_ready(self.state.step)), TraceAnnotation(DATA):
+                batch = next(self.batches)
+            if check_every and self.step % check_every == 0:
+                self.state, metrics = self.corruption.replayed(
+                    lambda state: self.compiled(state, batch, self.frozen), self.state, self.step
+                )
+            else:
+                self.state, metrics = self.compiled(self.state, batch, self.frozen)
+        self.watchdog.expect(metrics["loss"])
+        return metrics
+
+    def _evaluate(self) -> dict[str, float]:
+        with self.goodput.during("eval"), TraceAnnotation(PAUSE):
+            objective, params = self.train_step.objective, self.state.params
+            return as_metrics(evaluate(objective, params, self.frozen, self.corpus, self.watchdog.expect))
+
+    def _roll_back(self, anomaly: Anomaly) -> None:
+        with self.goodput.during("startup"):
+            self.profiler.stop()
+            self.batches.close()
+            anomaly = self.checkpoints.drain() or anomaly
+            del self.state  # The devices may have no room for two.
+            if isinstance(anomaly, LossSpike):
+                self.state = self.checkpoints.roll_back(anomaly, str(anomaly))
+            else:
+                with blaming(anomaly, self.train_step.model.layout.mesh, self.journal) as cause:
+                    self.state = self.checkpoints.roll_back(anomaly, cause)
+            self._go_on_from_state()
+
+    def _go_on_from_state(self) -> None:
+        self.step = self.corruption.trusted = int(self.state.step)
+        objective, remaining = self.train_step.objective, range(self.step, self.config.run.steps)
+        read = TrainBatches(objective.task, self.corpus, self.checkpoints.skipped_batches).read
+        self.batches = prefetch(read, remaining, objective.batch_shapes, self.config.data)
+        self.logger.rewind(self.step)
+        self.timer.restart(self.step)
+
+    def _restore_and_compile(self, plan: RunPlan) -> tuple[TrainState, Params, jax.stages.Compiled]:
+        checksummer, stored = self.checkpoints.checksummer, stored_shapes(self.train_step.placements)
+        with compiling_in_background() as compile:
+            if plan.origin:  # A restore needs the checksums first, and a new run the step.
+                checksummer.compile_ahead(stored, compile)
+            compiling = compile(self.train_step.jitted, *self.train_step.arguments)
+            checksummer.compile_ahead(stored, compile)
+
+        about = introduce(plan, self.train_step.model)
+        state, path = self.checkpoints.restore_latest()
+        self.journal.event("start", step=(step := int(state.step)), **about)
+        if path:
+            self.journal.event("restore", step=step, path=path)
+            finished = (
+                " The run is finished; raise run.steps to extend it." if step == self.config.run.steps else ""
+            )
+            say(f"Restored {path}.{finished}")
+        frozen = self.checkpoints.restore_frozen(plan.origin)
+
+        with self.goodput.during("compile"):
+            compiled = compiling.result()
+            release_freed_memory()
+            hosts.barrier("compiled")
+        return state, frozen, compiled
+
+    @contextlib.contextmanager
+    def _open_journal(self, plan: RunPlan) -> Iterator[Journal]:
+        """Records how the attempt ends."""
+        if not hosts.is_leader():
+            yield NoJournal()
+            return
+        self.corpus.tokenizer.save(self.folder.path)
+        self.folder.write_config(plan.config.to_yaml())
+        with Journal(self.folder) as journal:
+            self.goodput.carry_on(self.folder)
+            finished = False
+            try:
+                yield journal
+                finished = self.step == self.config.run.steps
+                journal.event("end" if finished else "stop", step=self.step)
+            except Exception as error:
+                journal.event("fault", error=without_secrets(str(error))[:1000])
+                raise
+            finally:
+                self.goodput.store(self.folder, finished)
+
+    def _call_back(self, row: Row) -> None:
+        if self._callback and not self.callback_error:
+            try:
+                self._callback(row)
+            except Exception as error:  # It is raised once the run has saved.
+                self.callback_error = error
+                self.interrupts.request_stop()

@@ -1,1 +1,0 @@
-"""What a run shows of itself: its gauges, its progress, and profiles."""
