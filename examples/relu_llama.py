@@ -11,4 +11,4 @@ class ReluLlama(Llama):
     """Its gate is a squared ReLU (arXiv:2109.08668)."""
 
     def make_mlp(self, config: LlamaConfig, rngs: nnx.Rngs) -> MLP:
-        return MLP(config, lambda x: jax.nn.relu(x) ** 2, bias=False, rngs=rngs)
+        return MLP(config, lambda x: jax.nn.relu(x) ** 2, bias=config.mlp_bias, rngs=rngs)

@@ -19,8 +19,10 @@ from meshrun.models.context import Context
 from meshrun.models.sharded import ShardedModel
 from meshrun.models.trees import overlaid
 from meshrun.sharding.layout import Layout
+from meshrun.sharding.placement import stored_shapes
 from meshrun.trainer.step import TrainStep
 from meshrun.trainer.tasks.language_modelling import pack
+from tests.scalar import Level, Mean
 
 ROOT = Path(__file__).parent.parent
 REFERENCES = ROOT / "tests/models/references"
@@ -33,7 +35,7 @@ TINY = [
     "run.steps=6",
     "log.every=1",
 ]
-SCALAR = ["model.family=tests.scalar:Level", "task.name=tests.scalar:Mean"]
+SCALAR = [f"model.family={Level.__module__}:Level", f"task.name={Mean.__module__}:Mean"]
 OPTIMISED = {"xla_backend_optimization_level": 3}
 
 
@@ -42,8 +44,6 @@ def tiny(*overrides):
 
 
 def scalar(*overrides):
-    import tests.scalar  # noqa: F401  Or the config would ask a child process about it.
-
     return tiny(*SCALAR, *overrides)
 
 
@@ -60,10 +60,14 @@ def packed_batch(config, seed=0):
     return pack([*stream[:-1], stream[-1, :5]], data.seq_len, eos_id=0)
 
 
-def perturbed(params, seed=0):
-    """Weights on the host, far enough from their initial values that every one of them matters."""
-    rng = np.random.default_rng(seed)
-    return jax.tree.map(lambda w: np.asarray(w) + rng.normal(0, 0.1, w.shape).astype(np.float32), params)
+def random_weights(step, seed=0):
+    """The trained and the frozen ones, on the host, and so far from their initial values that every one matters."""
+    rng, unit_scale = np.random.default_rng(seed), not step.config.model.family.startswith("gemma")
+
+    def draw(path, like):
+        return np.float32(rng.normal(float(unit_scale and path[-1].key == "scale"), 0.1, like.shape))
+
+    return jax.tree.map_with_path(draw, stored_shapes((step.placements.params, step.frozen_placements)))
 
 
 def assert_trees_close(actual, expected, **tolerance):

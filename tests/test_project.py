@@ -92,7 +92,7 @@ def test_no_folder_is_crowded(texts):
 
 
 def test_one_module_has_all_of_jaxs_private_api(texts):
-    users = [str(path) for path, text in texts.items() if re.search(r"jax(lib)?\._|\._internal", text)]
+    users = [str(path) for path, text in texts.items() if re.search(r"jax(lib)?\._[a-z]|\._internal", text)]
     assert users == ["runtime/jax_internals.py"]
 
 
@@ -141,3 +141,19 @@ def test_an_installed_package_trains_and_resumes_from_an_empty_folder(way, tmp_p
     for steps in (2, 3):
         run(tmp_path / "env/bin/meshrun", "train", "quickstart", f"run.steps={steps}", "model.layers=1")
     assert kept_steps(tmp_path / "runs/quickstart") == [2, 3]
+
+
+def test_the_docs_name_files_that_exist_and_the_readme_has_the_whole_example():
+    assert (ROOT / "examples/first.yaml").read_text() in (ROOT / "README.md").read_text()
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
+        text = page.read_text()
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+            linked = page.parent / target if target else page
+            assert linked.exists(), (page.name, target)
+            titles = re.findall(r"^#+ (.*)", linked.read_text(), re.MULTILINE) if anchor else []
+            assert anchor in [
+                "",
+                *(re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles),
+            ]
+        for path in re.findall(rf"\b(?:{'|'.join(FOLDERS)}|tests|benchmarks)/[\w/]+\.py", text):
+            assert (ROOT / path).exists(), (page.name, path)

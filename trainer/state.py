@@ -10,7 +10,7 @@ import optax
 from jaxtyping import Array, Bool, Float, Int
 
 from ..models.trees import Params
-from .recovery.loss_spikes import LossStats
+from .loss_stats import LossStats
 
 _FIRST, _LARGEST = 2.0**15, 2.0**24
 GROWTH_STEPS = 1000

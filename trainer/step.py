@@ -14,11 +14,11 @@ from ..models.sharded import ShardedModel
 from ..models.trees import Params
 from ..runtime.xla_options import compiler_options
 from ..sharding.placement import Placement, live_shapes, shardings, stored_shapes
+from .loss_stats import LossStats
 from .objective import Objective
 from .optim.offload import Update, weight_by_weight
 from .optim.optimizers import make_optimizer, state_axes
 from .optim.schedules import make_schedule
-from .recovery.loss_spikes import LossStats
 from .state import LossScale, TrainState
 from .tasks import Batch
 

@@ -8,16 +8,13 @@ import math
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from ...runtime.annotations import stating_flops
 from ..context import ComputeOptions
 from .attention.blocks import filled
+from .matmul import Matrices, Sizes, SortedRows
 from .unbatched import unbatched
-
-type SortedRows = Float[Array, "rows inputs"]
-type Matrices = Float[Array, "groups inputs outputs"]
-type Sizes = Int[Array, " groups"]
 
 _MEGABLOX_TILES = (512, 1024, 1024)  # MaxText's, for 16 bits.
 

@@ -5,9 +5,14 @@ import re
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from ...sharding.axes import on_one_device
+
+# The operands of a grouped matmul.
+type SortedRows = Float[Array, "rows inputs"]
+type Matrices = Float[Array, "groups inputs outputs"]
+type Sizes = Int[Array, " groups"]
 
 
 def project(

@@ -9,7 +9,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import triton as pltriton
 from jaxtyping import Array, Int
 
-from .grouped_matmul import Matrices, Sizes, SortedRows
+from .matmul import Matrices, Sizes, SortedRows
 from .triton import Gpu, Tiling, matmul, triton_call
 
 # Tiles of rows that run side by side, so that each matrix is read from memory once for them all.

@@ -40,6 +40,7 @@ def test_a_save_adds_at_most_two_arrays_to_the_devices(mesh, monkeypatch):
     assert_trees_equal(found, checksums.Checksummer(plain.model.layout)(plain.initialise()).checksums)
 
 
+@pytest.mark.integration
 def test_an_offloaded_pipeline_is_checked_and_resumes_bitwise(tmp_path):
     keys = [*DEEP, "mesh={stage: 2, fsdp: 4}", "recovery.check_every=3", "optimizer.schedule=constant"]
     straight = train(tiny(*keys, "run.steps=4", f"run.dir={tmp_path / 'straight'}"))

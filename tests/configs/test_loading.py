@@ -95,7 +95,7 @@ def test_a_file_from_windows_reads_as_a_clean_one(from_file, encoding):
         ("model.kv_heads=3", "model.kv_heads=3 does not divide"),
         ("model=3", "model takes keys and values"),
         ("optimizer.lr=nan", "optimizer.lr=nan"),
-        ("optimizer.name=adam", "'adamw'"),
+        ("optimizer.name=adam", "one of adamw"),
         ("checkpoint.every=soon", "checkpoint.every: 'soon'"),
         ("mesh={data: -1, fsdp: -1}", "both -1"),
         ("mesh.data=3", "data.batch_size=16"),

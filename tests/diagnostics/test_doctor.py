@@ -72,7 +72,7 @@ def test_a_single_wrong_number_names_its_device(doctor, monkeypatch):
     spoil(monkeypatch, "multiply", 0, lambda c: c.at[17, 5].add(1))
     spoil(monkeypatch, "increment", 2, lambda x: x.at[99].set(0))
     wrong, forgetful = json.loads(doctor("--json", status=1))["problems"]
-    assert wrong.startswith(f"cpu:0 of process 0 on {HOST} gives wrong answers in a matrix product")
+    assert wrong.startswith(f"cpu:0 of process 0 on {HOST} gives wrong answers in a matmul")
     assert forgetful.startswith(f"cpu:2 of process 0 on {HOST} gives wrong answers from its memory")
 
 

@@ -10,7 +10,7 @@ from meshrun.inference.generate import Sampler, generate
 from meshrun.models.context import Context
 from meshrun.sharding.placement import shardings
 from meshrun.trainer.evaluate import evaluate
-from tests.support import perturbed, step_of
+from tests.support import random_weights, step_of
 
 
 def logits_function(ours, params):
@@ -33,7 +33,7 @@ def test_greedy_text_with_the_cache_is_that_without(family, devices):
         f"mesh={{tensor: {min(devices, 2)}}}",
         devices=devices,
     )
-    params = jax.tree.map(lambda w: 3 * w, perturbed(ours.initialise().params))
+    params = jax.tree.map(lambda w: 3 * w, random_weights(ours)[0])
     logits, text = logits_function(ours, params), [5, 9, 200]
     params = jax.device_put(params, shardings(ours.state_shapes.params))
     while len(text) < 17:
@@ -76,7 +76,7 @@ class InMemory(list):
 
 def test_evaluation_weighs_a_ragged_last_batch_by_its_tokens():
     ours = step_of("data.batch_size=4", "model.dropout=0.5", "step.microbatches=2", devices=2)
-    params = perturbed(ours.initialise().params)
+    params = random_weights(ours)[0]
     logits, rng = logits_function(ours, params), np.random.default_rng(0)
     sets = {
         "five rows": InMemory(rng.integers(250, size=81)),

@@ -29,7 +29,7 @@ def attention(kernel, q, k, v, segment_ids, mask_spec):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "length", "rule", "mesh"),
+    ("kernel", "length", "mask_spec", "mesh"),
     [
         ("reference", 7, MaskSpec(3), {}),
         ("xla", 300, MaskSpec(), {}),
@@ -74,7 +74,7 @@ def test_outputs_and_gradients_match(kernel, length, mask_spec, mesh):
 
 
 @pytest.mark.parametrize(
-    "rule", [MaskSpec(), MaskSpec(window=150, cap=50.0), MaskSpec(causal=False)], ids=str
+    "mask_spec", [MaskSpec(), MaskSpec(window=150, cap=50.0), MaskSpec(causal=False)], ids=str
 )
 def test_splash_lowers_for_a_tpu(mask_spec):
     """As far as JAX goes without libtpu. The interpreter accepts operations that this refuses."""
@@ -124,7 +124,7 @@ def test_blocks_between_documents_and_behind_the_causal_mask_are_never_read(kern
 
 
 @pytest.mark.parametrize(
-    "rule", [MaskSpec(), MaskSpec(5), MaskSpec(5, causal=False), MaskSpec(causal=False)], ids=str
+    "mask_spec", [MaskSpec(), MaskSpec(5), MaskSpec(5, causal=False), MaskSpec(causal=False)], ids=str
 )
 def test_blocks_are_classified_safely_whatever_the_segments(mask_spec):
     rng, index = np.random.default_rng(0), np.arange(24)

@@ -9,7 +9,7 @@ from meshrun.configs.families.mixtral import MixtralConfig
 from meshrun.models.context import Context
 from meshrun.models.layers.experts import Experts
 from meshrun.planner.counts import flops_per_token
-from tests.support import assert_trees_close, packed_batch, perturbed, step_of
+from tests.support import assert_trees_close, packed_batch, random_weights, step_of
 
 SHAPE = {"layers": 1, "d_model": 8, "mlp_dim": 12, "experts": 4, "init_std": 0.5}
 
@@ -67,12 +67,14 @@ def test_a_uniform_router_costs_just_the_coefficient(keys, devices):
     assert np.abs(gradients["stack"]["block"]["mlp"]["router"]["weight"]).max() > 1e-5
 
 
-@pytest.mark.parametrize("mesh", ["{expert: 4, tensor: 2}", "{stage: 2, expert: 4}"])
+@pytest.mark.parametrize(
+    "mesh", ["{expert: 4, tensor: 2}", pytest.param("{stage: 2, expert: 4}", marks=pytest.mark.integration)]
+)
 def test_no_token_is_dropped_when_all_choose_the_same_experts(mesh):
     """They are on one shard, which takes three rounds of the all-to-all to get them."""
     keys = ["model.family=mixtral", "model.experts=8", "step.remat=full"]
     plain, sharded = step_of(*keys), step_of(*keys, f"mesh={mesh}", "step.interleave=1", devices=8)
-    params, batch = perturbed(plain.initialise().params), packed_batch(plain.config)
+    params, batch = random_weights(plain)[0], packed_batch(plain.config)
     params["stack"]["block"]["mlp"]["router"]["weight"] *= 0
     expected, actual = (
         jax.device_get(

@@ -8,7 +8,7 @@ from meshrun.models.layers.block import dropout
 from meshrun.models.layers.norms import RMSNorm
 from meshrun.models.layers.rotary import Rotary
 from meshrun.trainer.tasks.language_modelling import pack
-from tests.support import perturbed, step_of
+from tests.support import random_weights, step_of
 
 
 def test_rotary_uses_hugging_faces_layout():
@@ -32,7 +32,7 @@ def test_dropout_keeps_the_mean_and_draws_anew_for_each_row_layer_and_site():
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_a_packed_document_has_the_logits_that_it_has_alone(family):
     ours = step_of(f"model.family={family}")
-    model = ours.model.definition.bind(jax.tree.map(jnp.asarray, perturbed(ours.initialise().params)))
+    model = ours.model.definition.bind(jax.tree.map(jnp.asarray, random_weights(ours)[0]))
     batch = pack([np.array(row) for row in ([5, 6, 2, 7, 2], [9, 8, 2, 7, 2], [7, 2])], 5, eos_id=2)
     context = Context(batch["positions"], batch["segments"])
     logits = jax.jit(lambda model: model.logits(model(batch["tokens"], context)[0]))(model)

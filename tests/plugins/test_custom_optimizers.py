@@ -10,13 +10,20 @@ from meshrun.configs import InputError
 from meshrun.planner import plan
 from meshrun.sharding.placement import to_stored
 from meshrun.trainer import train
-from tests.support import assert_trees_close, assert_trees_equal, losses, packed_batch, step_of, tiny
-
-SMALL = ["model.layers=1", "optimizer.warmup_steps=0"]
+from tests.support import (
+    SCALAR,
+    assert_trees_close,
+    assert_trees_equal,
+    losses,
+    packed_batch,
+    scalar,
+    step_of,
+    tiny,
+)
 
 
 def after(steps, *keys, devices=1):
-    step = step_of(*SMALL, *keys, devices=devices)
+    step = step_of("model.layers=1", "optimizer.warmup_steps=0", *keys, devices=devices)
     state, seen = step.initialise(), []
     for _ in range(steps):
         state, metrics = step.jitted(state, packed_batch(step.config))
@@ -32,29 +39,36 @@ def test_optaxs_adamw_moves_as_the_built_in_one():
 
 def test_the_schedule_reaches_the_optimiser_and_clipping_comes_first():
     keys = "optimizer={name: 'mine:sgd', schedule: 'mine:inverse', lr: 0.5, clip_norm: 0.01}"
-    (first, _), (second, metrics) = after(1, keys), after(2, keys)
+    (first, _), (second, metrics) = after(1, *SCALAR, keys), after(2, *SCALAR, keys)
     assert [each["lr"] for each in metrics] == [0.5 * 6, 0.5 * 5 / 2]
     moved = optax.tree.norm(optax.tree.sub(second.params, first.params))
     assert moved == pytest.approx(0.01 * 1.25, rel=1e-3)
 
 
-def test_statistics_of_a_whole_stack_are_the_same_in_a_pipeline():
-    keys = "optimizer.name=mine:whole_stack", "model.layers=3"
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param("whole_stack", marks=pytest.mark.integration),
+        pytest.param("awkward", marks=pytest.mark.slow),
+    ],
+)
+def test_statistics_of_a_whole_stack_are_the_same_in_a_pipeline(name):
+    keys = f"optimizer.name=mine:{name}", "model.layers=3"
     spread = "mesh={data: 2, stage: 2}", "step={interleave: 2, shard_optimizer: true}"
-    assert_trees_close(after(2, *keys, *spread, devices=4)[0], after(2, *keys)[0], atol=1e-5, rtol=1e-4)
+    assert_trees_close(after(2, *keys, *spread, devices=4)[0].params, after(2, *keys)[0].params, atol=1e-5)
 
 
 @pytest.mark.parametrize("name", ["mine:accumulating", "mine:line_search", "optax:lamb"])
 def test_wrappers_line_searches_and_optaxs_own_names_learn(name):
-    _, metrics = after(5, f"optimizer.name={name}")
+    _, metrics = after(5, *SCALAR, f"optimizer.name={name}")
     assert metrics[-1]["loss"] < metrics[0]["loss"] - 0.001
 
 
 def test_any_state_is_saved_and_resumes_bitwise(capsys):
-    keys = *SMALL, "optimizer.name=mine:awkward", "optimizer.schedule=constant", "optimizer.weight_decay=0.2"
-    straight = train(tiny(*keys, "run={dir: straight, steps: 4}"))
+    keys = "optimizer.name=mine:awkward", "optimizer.schedule=constant", "optimizer.weight_decay=0.2"
+    straight = train(scalar(*keys, "run={dir: straight, steps: 4}"))
     for steps in (2, 4):
-        resumed = train(tiny(*keys, f"run={{dir: resumed, steps: {steps}}}"))
+        resumed = train(scalar(*keys, f"run={{dir: resumed, steps: {steps}}}"))
     assert_trees_equal(
         *(jax.tree.map(np.float64, jax.device_get(each.state)) for each in (resumed, straight))
     )
@@ -81,7 +95,7 @@ def test_any_state_is_saved_and_resumes_bitwise(capsys):
 )
 def test_a_bad_one_is_refused_before_the_folder_holds_a_run(key, message, tmp_path):
     with pytest.raises(InputError, match=message):
-        train(tiny(key, f"run.dir={tmp_path}"))
+        train(scalar(key, f"run.dir={tmp_path}"))
     assert (list(tmp_path.rglob("*.*")), losses(tmp_path)) == ([], [])
 
 

@@ -22,7 +22,7 @@ from tests.support import (
     logits_of,
     opened,
     packed_batch,
-    perturbed,
+    random_weights,
     step_of,
     tensors,
     tiny,
@@ -69,11 +69,11 @@ def test_its_keys_are_known_without_importing_jax_and_a_stored_config_needs_no_c
     assert (model.family, model.rope_theta) == ("gone:ReluLlama", 500)
 
 
-@pytest.mark.parametrize("mesh", ["{stage: 2, fsdp: 2, tensor: 2}"])
-def test_plain_flax_layers_in_a_block_keep_the_mesh_and_mixed_precision(mesh):
+@pytest.mark.integration
+def test_plain_flax_layers_in_a_block_keep_the_mesh_and_mixed_precision():
     alone = step_of(FLAX, "model.layers=3")
-    weights = perturbed((alone.initialise().params, {}))
-    spread = on_mesh(mesh, FLAX, "model.layers=3")
+    weights = random_weights(alone)
+    spread = on_mesh("{stage: 2, fsdp: 2, tensor: 2}", FLAX, "model.layers=3")
     assert_trees_close(loss_and_gradients(spread, weights), loss_and_gradients(alone, weights), atol=1e-5)
     kernel = spread.state_shapes.params["stack"]["block"]["mlp"]["first"]["kernel"]
     assert kernel.sharding.shard_shape(kernel.shape) == (2, 32, 32)

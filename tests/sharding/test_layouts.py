@@ -14,7 +14,7 @@ from meshrun.configs.mesh import MeshConfig
 from meshrun.models.kernels import cross_entropy
 from meshrun.sharding import vocabulary
 from meshrun.sharding.placement import Placement, shardings, stored_shapes, to_stored
-from tests.support import assert_trees_close, assert_trees_equal, packed_batch, perturbed, step_of
+from tests.support import assert_trees_close, assert_trees_equal, packed_batch, random_weights, step_of
 
 # Three layers, which two stages don't divide.
 GEMMA = ["model.sliding_window=6", "model.full_attention_layers=[1]"]
@@ -34,12 +34,14 @@ MODELS = {
 QUICK = [
     ("llama", "{data: 2, fsdp: 2, tensor: 2}", "step.microbatches=2"),
     ("llama", "{}", "step={microbatches: 4, remat: offload, scan: true, attention: reference}"),
+    ("gpt2", "{stage: 2, fsdp: 2, tensor: 2}", "step={remat: full, interleave: 2}"),
+    ("mixtral", "{expert: 4, context: 2}", "step.microbatches=2"),
+]
+MORE = [
     ("llama", "{stage: 2, context: 4}", "step={attention: cudnn, interleave: 1, microbatches: 4}"),
     ("mistral", "{fsdp: 2, tensor: 2}", "step={}"),
     ("gemma2", "{context: 2, tensor: 4}", "step.remat=dots"),
-    ("gpt2", "{stage: 2, fsdp: 2, tensor: 2}", "step={remat: full, interleave: 2}"),
     ("mixtral", "{stage: 2, expert: 2, tensor: 2}", "step={}"),
-    ("mixtral", "{expert: 4, context: 2}", "step.microbatches=2"),
     ("qwen3_moe", "{data: 2, expert: 4}", "step={microbatches: 1, remat: attention}"),
     ("bert", "{stage: 3, context: 2}", "step.microbatches=2"),
     ("vit", "{fsdp: 2, context: 2, tensor: 2}", "step={}"),
@@ -54,7 +56,7 @@ MIXES = [
 ]
 # CI has every pair of axes, with the families in turn. Only a mixture of experts puts `expert` to its own use.
 _DENSE, _SPARSE = (
-    itertools.cycle(["llama", "gemma3", "bert", "qwen2"]),
+    itertools.cycle(["llama", "gemma2", "bert", "mistral"]),
     itertools.cycle(["mixtral", "qwen3_moe"]),
 )
 PAIRS = {(next(_SPARSE if "expert" in mix else _DENSE), mix) for mix in itertools.combinations(AXES, 2)}
@@ -108,7 +110,7 @@ def loss_and_gradients(ours, weights):
 @functools.cache
 def on_one_device(family):
     ours = step_of(*model_keys(family))
-    weights = perturbed((ours.initialise().params, ours.initial_frozen()))
+    weights = random_weights(ours)
     return weights, loss_and_gradients(ours, weights)
 
 
@@ -119,7 +121,10 @@ def check(family, mesh, step):
     )
 
 
-@pytest.mark.parametrize(("family", "mesh", "step"), QUICK + ALL)
+@pytest.mark.parametrize(
+    ("family", "mesh", "step"),
+    [*QUICK, *(pytest.param(*case, marks=pytest.mark.integration) for case in MORE), *ALL],
+)
 def test_loss_and_gradients_are_those_of_one_device(family, mesh, step):
     check(family, mesh, step)
 

@@ -36,7 +36,7 @@ def test_interleaving_shrinks_the_bubble_of_126_layers_on_16_stages():
         return plan_pipeline(config.mesh, 126, 512, config.step)
 
     assert plan("step.interleave=1").idle == pytest.approx(1 - 126 / 128 * 32 / (32 + 15))
-    assert (plan().rounds, plan().idle) == (4, pytest.approx(1 - 126 / 128 * 32 / (32 + 15 / 4)))
+    assert (plan().virtual_stages, plan().idle) == (4, pytest.approx(1 - 126 / 128 * 32 / (32 + 15 / 4)))
 
 
 def test_data_and_stage_are_the_first_to_cross_the_slow_network():

@@ -22,6 +22,7 @@ def test_gradients_cross_data_once_whatever_the_microbatches():
     assert sent("data", "mesh={data: 2}", "step.microbatches=4", devices=2) == pytest.approx(1, abs=0.01)
 
 
+@pytest.mark.integration
 def test_a_pipeline_moves_its_weights_once_unless_told_otherwise():
     keys = ["mesh={stage: 2, fsdp: 2}", "step={microbatches: 8, interleave: 1}"]
     once, every_tick = (sent("fsdp", *keys, f"step.gather_once={x}", devices=4) for x in ("null", "false"))

@@ -12,7 +12,7 @@ from meshrun.models.compute import choose_compute
 from meshrun.runtime.xla_options import compiler_options
 from meshrun.sharding.layout import Layout
 from meshrun.trainer.state import GROWTH_STEPS, LossScale
-from tests.support import assert_trees_equal, packed_batch, perturbed, step_of, tiny
+from tests.support import assert_trees_equal, packed_batch, random_weights, step_of, tiny
 
 CHIPS = {
     "v100": SimpleNamespace(platform="gpu", device_kind="Tesla V100-SXM2-32GB", compute_capability="7.0"),
@@ -113,7 +113,7 @@ def test_gradients_in_low_precision_stay_near_those_in_float32(precision, family
         f"mesh={mesh}",
         devices=1 + (":" in mesh),
     )
-    params, batch = perturbed(exact.initialise().params), packed_batch(exact.config)
+    params, batch = random_weights(exact)[0], packed_batch(exact.config)
     expected, actual = (
         jax.device_get(
             p.model.jit(p.objective.gradients)(jax.device_put(params, p.model.layout.sharding()), batch, 0)[1]

@@ -1,1 +1,1 @@
-"""The guards that notice a fault: hangs, loss spikes and silent data corruption."""
+"""The guards that notice a hang, a slow host, or silent data corruption."""

@@ -14,7 +14,7 @@ from meshrun.runtime.annotations import DATA, PAUSE
 from meshrun.trainer import train
 from meshrun.trainer.monitor.operations import read_operations
 from meshrun.trainer.monitor.verdict import judge
-from tests.support import MESHRUN, TINY, events, rows, step_of, tiny, wait_for
+from tests.support import MESHRUN, TINY, events, rows, scalar, step_of, tiny, wait_for
 
 PROFILED = ["run.steps=6", "log.profile=[3, 5]", "log.every=6"]
 
@@ -94,7 +94,7 @@ def test_a_running_job_answers_each_request(tmp_path, capsys):
 
 def test_a_profile_that_fails_does_not_stop_training(tmp_path, capsys):
     with jax.profiler.trace(tmp_path / "theirs"):  # JAX takes one trace at a time.
-        assert int(train(tiny(*PROFILED, f"run.dir={tmp_path}")).state.step) == 6
+        assert int(train(scalar(*PROFILED, f"run.dir={tmp_path}")).state.step) == 6
     assert "Training goes on" in capsys.readouterr().err
     assert run(["profile", str(tmp_path)]) == 1
 

@@ -57,10 +57,10 @@ HOST = plane(
 
 
 def test_operations_are_known_by_what_they_call():
-    assert OPERATIONS["fusion.1"] == ("compute", "mlp", "product bf16[64,64], backward")
+    assert OPERATIONS["fusion.1"] == ("compute", "mlp", "matmul bf16[64,64], backward")
     assert OPERATIONS["add.4"] == ("memory", "optimizer", "add f32[8]")
     assert [OPERATIONS[name].kind for name in ("gemm.5", "done.7")] == ["compute", "communication"]
-    assert OPERATIONS["dot.9"] == ("memory", "other", "product f32[1,64]")
+    assert OPERATIONS["dot.9"] == ("memory", "other", "matmul f32[1,64]")
     assert "while.8" not in OPERATIONS
 
 

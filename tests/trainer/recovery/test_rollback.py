@@ -11,7 +11,7 @@ from meshrun.configs import RunError, load_config
 from meshrun.configs.run import RecoveryConfig
 from meshrun.trainer import train
 from meshrun.trainer.data.loader import TrainBatches
-from meshrun.trainer.recovery.loss_spikes import LossStats
+from meshrun.trainer.loss_stats import LossStats
 from meshrun.trainer.trainer import Trainer
 from tests.support import assert_trees_equal, events, kept_steps, losses, scalar, write_documents
 

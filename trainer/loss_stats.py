@@ -8,8 +8,8 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from ...checkpointing.anomalies import LossSpike
-from ...configs.run import RecoveryConfig
+from ..checkpointing.anomalies import LossSpike
+from ..configs.run import RecoveryConfig
 
 _MEMORY = 20  # Steps that the averages span, and that pass before any is trusted.
 _NOISES = 8
