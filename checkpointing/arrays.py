@@ -73,7 +73,7 @@ def _read[T](path: Path, like: T) -> T:
     )
     try:
         found = flatten_dict(ocp.PyTreeCheckpointHandler().restore(path, args=arguments))
-        arrays = jax.tree.map_with_path(lambda key, one: _checked(found[path_names(key)], one), like)
+        arrays = jax.tree.map_with_path(lambda key, one: _checked(found, path_names(key), one), like)
     except Exception as error:  # Orbax and TensorStore raise everything down to a bare Exception.
         _mute_echoes()
         cause = error.__cause__ or error
@@ -109,7 +109,8 @@ def _nested(tree: PyTree) -> dict[str, Any]:
     return unflatten_dict({path_names(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)})
 
 
-def _checked(array: Any, like: jax.ShapeDtypeStruct) -> jax.Array:
+def _checked(found: dict[Any, Any], path: tuple[str, ...], like: jax.ShapeDtypeStruct) -> jax.Array:
+    array = found.get(path)
     if not isinstance(array, jax.Array) or (array.shape, array.dtype) != (like.shape, like.dtype):
-        raise ValueError(f"an array of shape {like.shape} is missing")
+        raise ValueError(f"it has no {'/'.join(path)} of shape {like.shape}")
     return array

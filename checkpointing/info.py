@@ -83,7 +83,7 @@ def candidate_steps(folder: RunFolder) -> list[int]:
 def none_is_intact(folder: RunFolder, damage: dict[int, str]) -> InputError:
     causes = "; ".join(f"step {step}: {cause}" for step, cause in list(damage.items())[:3])
     return InputError(
-        f"No checkpoint in {folder.path} is sound ({causes}). Restore one from a copy, "
+        f"No checkpoint in {folder.path} is intact ({causes}). Restore one from a copy, "
         "or start a new run with another run.dir."
     )
 

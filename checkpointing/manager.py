@@ -7,7 +7,7 @@ from typing import Any, Protocol, Self
 from jax.profiler import TraceAnnotation
 from jaxtyping import Array, Int
 
-from ..common.errors import RunError
+from ..common.errors import InputError, RunError
 from ..configs.data import Ranges
 from ..configs.schema import RunConfig
 from ..corpus.sources import Corpus
@@ -15,7 +15,7 @@ from ..journal.folder import Damaged, RunFolder
 from ..journal.goodput import GoodputTracker
 from ..journal.writer import Journal
 from ..models.sharded import ShardedModel
-from ..models.trees import Params
+from ..models.trees import Params, by_name
 from ..planner.totals import seconds_between_failures
 from ..runtime import hosts
 from ..runtime.annotations import PAUSE
@@ -25,10 +25,9 @@ from .anomalies import Anomaly, SilentDataCorruption
 from .arrays import read_checked
 from .checksums import Checksummer
 from .info import CheckpointInfo, candidate_steps, find_info, load_info, none_is_intact, past_data
-from .schedule import SaveSchedule
 from .tiers import DurableTier, LocalTier, from_host
 from .weights import read_frozen, store_frozen
-from .writer import AsyncWriter, SaveFailed
+from .writer import AsyncWriter, SaveFailed, SaveSchedule
 
 _RECENT_STEPS = 1000
 
@@ -170,9 +169,9 @@ class CheckpointManager[S: State]:
         hosts.barrier("rolled back")
         return state
 
-    def close(self) -> None:
+    def close(self, wait: bool = True) -> None:
         for writer in self._writers:
-            writer.close()
+            writer.close(wait)
 
     def _continue_from(self, step: int) -> None:
         self._journal.rewind(step)
@@ -269,6 +268,11 @@ class CheckpointManager[S: State]:
 
     def _restore(self, info: CheckpointInfo) -> tuple[S, str]:
         placements = self._source.placements
+        if odd := sorted(by_name(placements).keys() ^ info.checksums.keys()):
+            raise InputError(
+                f"Cannot go on from {info.path}: only {'it' if odd[0] in info.checksums else 'this run'} has {odd[0]}. "
+                "If your own model or optimiser has changed, undo that, or start a new run with another run.dir."
+            )
         stored: Any = read_checked(info.path, info.checksums, stored_shapes(placements), self.checksummer)
         state: S = to_live(placements, stored)
         same_data = self._past_data(info.step) == info.past_data

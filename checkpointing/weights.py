@@ -8,7 +8,7 @@ from ..configs.hub.init_from import describe, run_behind
 from ..journal.folder import FROZEN, RunFolder
 from ..models.definition import ModelDef
 from ..models.hub.read import HubWeights
-from ..models.lora import merged
+from ..models.lora import is_trained, merged
 from ..models.sharded import ShardedModel
 from ..models.trees import Params, TreePath, dotted, flat, overlaid, select
 from ..runtime import hosts
@@ -75,9 +75,12 @@ def imported(model: ShardedModel, placements: PyTree[Placement]) -> Params:
         return same_classes or path[0] != "classifier"
 
     def fitting(weights: PyTree) -> PyTree:
-        """A subclass of a family may lack some of its weights, or have them in other shapes."""
-        shapes = {path: each.shape for path, each in flat(weights).items() if useful(path)}
-        return select(weights, lambda path: path in wanted and shapes.get(path) == wanted[path].shape)
+        """A subclass of a family may lack some of them, or have them in other shapes."""
+        own = {path: like.shape for path, like in flat(model.definition.shapes).items()}
+        unused = [path for path, each in flat(weights).items() if own.get(path) != each.shape]
+        if unused and (config.base or keys.get("base")):
+            say(f"{config.family} has no use for these weights of {name}: {', '.join(map(dotted, unused))}.")
+        return select(weights, lambda path: path in wanted and path not in unused and useful(path))
 
     if run_behind(name):
         found = fitting(whole_model(find_info(name), model))
@@ -89,8 +92,7 @@ def imported(model: ShardedModel, placements: PyTree[Placement]) -> Params:
             say(f"This task has no use for these tensors of {name}: {', '.join(source.left_out)}.")
         if not tokenizer and not config.fixed_length:
             say(f"{name} has no tokenizer.json, so data.tokenizer={model.config.data.tokenizer} is used.")
-    if config.base and (unused := model.definition.differences_from_family()[1]):
-        say(f"{config.family} has no use for these weights of {name}: {', '.join(unused)}.")
-    if fresh := sorted(map(dotted, wanted.keys() - flat(found).keys())):
-        say(f"These weights start at random: {', '.join(fresh)}.")
+    if fresh := sorted(wanted.keys() - flat(found).keys(), key=dotted):
+        stuck = " LoRA leaves them so." if config.lora and not all(map(is_trained, fresh)) else ""
+        say(f"These weights start at random: {', '.join(map(dotted, fresh))}.{stuck}")
     return found

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -10,14 +11,15 @@ import jax
 from jaxtyping import PyTree
 
 from ..common.errors import RunError
+from ..configs.run import seconds_in
 from ..journal import Journal
 from ..journal.faults import without_secrets
+from ..planner.totals import best_interval
 from ..runtime import hosts
 from ..runtime.console import say
 from .anomalies import SilentDataCorruption
 from .checksums import StateChecksums
 from .info import CheckpointInfo
-from .schedule import SaveSchedule
 from .tiers import Tier
 
 RETRY_SECONDS = (1, 4, 16)
@@ -25,6 +27,37 @@ RETRY_SECONDS = (1, 4, 16)
 
 class SaveFailed(RunError):
     """Every retry has failed too."""
+
+
+class SaveSchedule:
+    """When a tier saves next. Hosts' clocks differ, so the leader turns times into steps for all."""
+
+    def __init__(self, every: int | str, step: int, between_failures: float) -> None:
+        self._every, self._between_failures = every, between_failures
+        self._blocked, self._seconds = 1.0, 0.0  # A guess, until a save has been measured.
+        self.restart(step)
+
+    def restart(self, step: int) -> None:
+        self._step, self._saved_at, self.retry_at = step, time.monotonic(), 0.0
+        self.next_step = self._multiple() if isinstance(self._every, int) else math.inf
+
+    def measured(self, blocked: float, seconds: float) -> None:
+        self._blocked, self._seconds = blocked, seconds
+
+    def propose(self, step: int, step_seconds: float) -> float:
+        """The step of the next save, by this host's clock. Any up to `step` means now."""
+        if isinstance(self._every, int) and not self.retry_at:
+            return self._multiple()
+        due_at = self.retry_at or self._saved_at + self.interval()
+        return max(step + math.ceil((due_at - time.monotonic()) / step_seconds), self._step + 1)
+
+    def interval(self) -> float:
+        # Writing takes the hosts' processors and links from the steps, so it may fill a fifth of the time.
+        automatic = max(best_interval(self._blocked, self._between_failures), 5 * self._seconds)
+        return automatic if self._every == "auto" else seconds_in(str(self._every)) or 0
+
+    def _multiple(self) -> int:
+        return (self._step // int(self._every) + 1) * int(self._every)
 
 
 class AsyncWriter:
@@ -74,9 +107,9 @@ class AsyncWriter:
         self.schedule.retry_at = time.monotonic() + RETRY_SECONDS[self._failures]
         self._failures += 1
 
-    def close(self) -> None:
+    def close(self, wait: bool = True) -> None:
         # After an exception the other hosts may never answer.
-        self._background.shutdown(wait=not hosts.several())
+        self._background.shutdown(wait=wait and not hosts.several())
 
     def _finish(
         self,

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from ..common.errors import InputError
 from ..common.paths import Path, as_path
 from ..common.yaml_text import parse_yaml, read_yaml
-from .families.subclasses import is_stored, with_base
+from .families.subclasses import with_base
 from .hub.init_from import forget_shape, with_source
 from .messages import explain, suggest
 from .schema import RunConfig
@@ -43,8 +43,6 @@ def config_from(values: Mapping[str, Any], overrides: Overrides = ()) -> RunConf
     if any(value if key == "model.init_from" else _has_source({key: value}) for key, value in changes):
         forget_shape(tree)
     for key, value in changes:
-        if key == "model.family" and isinstance(tree.get("model"), dict) and not is_stored(tree["model"]):
-            tree["model"].pop("base", None)
         _assign(tree, key, os.fspath(value) if isinstance(value, os.PathLike) else copy.deepcopy(value))
     if isinstance(model := tree.get("model"), dict):
         tree["model"] = with_base(model)

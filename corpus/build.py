@@ -31,7 +31,7 @@ _BATCH_BYTES = 4 << 20
 type Advance = Callable[[int], object]
 
 
-class Text(NamedTuple):
+class SourceFiles(NamedTuple):
     """A source's files as they are now, and the cache that serves them."""
 
     source: Source
@@ -53,7 +53,7 @@ class Text(NamedTuple):
 
 
 def tokenise(
-    text: Text, tokenizer: Tokenizer, examples: Examples | None, shard: tuple[int, int] = (0, 1)
+    text: SourceFiles, tokenizer: Tokenizer, examples: Examples | None, shard: tuple[int, int] = (0, 1)
 ) -> list[bool]:
     """Stores the missing pieces of this share, and tells for each piece of any share whether it is stored."""
     pieces, narrowest = plan_pieces(text.files), np.uint16 if tokenizer.vocab_size <= 1 << 16 else np.uint32
@@ -93,7 +93,7 @@ def _rows(
     yield from examples.rows(batch)
 
 
-def labels(text: Text) -> list[str | int]:
+def labels(text: SourceFiles) -> list[str | int]:
     """The distinct classes of the source."""
     store = text.store(f"labels in {text.source.label_field}")
     (found,) = store.get("labels.json")
@@ -113,7 +113,7 @@ def labels(text: Text) -> list[str | int]:
     return found
 
 
-def characters(text: Text) -> str:
+def characters(text: SourceFiles) -> str:
     """The distinct characters of the source."""
     store = text.store("characters")
     (found,) = store.get("characters.json")

@@ -8,7 +8,7 @@ from ..common.errors import InputError
 from ..common.paths import as_path, user_cache
 from ..configs import RunConfig
 from ..configs.data import SYNTHETIC, DataConfig, Source
-from .build import Text, characters, labels, tokenise
+from .build import SourceFiles, characters, labels, tokenise
 from .cache import open_cached
 from .examples import Examples, examples_class
 from .examples.labelled import Labelled, choose_labels
@@ -169,7 +169,7 @@ class _Sources:
         return Excerpt(tokens, cut, len(tokens)) if evaluating else Excerpt(tokens, 0, cut)
 
 
-def _texts(data: DataConfig, key: str, kind: type[Examples] | None = None) -> dict[str, Text]:
+def _texts(data: DataConfig, key: str, kind: type[Examples] | None = None) -> dict[str, SourceFiles]:
     """The sources of `data.train` or `data.eval` that have files, by label."""
     if key == "train":
         data.require_train()
@@ -179,7 +179,7 @@ def _texts(data: DataConfig, key: str, kind: type[Examples] | None = None) -> di
         raise InputError(f"data.{key}: this task needs records, and `{SYNTHETIC}` has none. Name some files.")
     select = kind.select if kind else list
     return {
-        source.label: Text(source, select(find_files(source.path, f"data.{key}", cache)), cache)
+        source.label: SourceFiles(source, select(find_files(source.path, f"data.{key}", cache)), cache)
         for source in sources
         if source.path != SYNTHETIC
     }

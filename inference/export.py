@@ -73,11 +73,10 @@ def export_adapter(
 def _exportable(config: RunConfig) -> ShardedModel:
     sharded, model = model_here(config), config.model
     if model.base:
-        added, lacking = sharded.definition.differences_from_family()
-        if added or lacking:
+        if differences := sharded.definition.differences_from_family():
             raise InputError(
                 f"{model.family} cannot be exported, as its weights are not those of a {model.base}: they differ in "
-                f"{(added or lacking)[0]}. Open the checkpoint with Orbax."
+                f"{differences[0]}. Open the checkpoint with Orbax."
             )
         say(
             f"Transformers will run these weights as a plain {model.base}. Whatever {model.family} computes "

@@ -86,7 +86,7 @@ def _extend(
 
     def read(tokens: Int[Array, " new"], start: Array) -> Float[Array, "new embed"]:
         positions = start + jnp.arange(len(tokens))[None]
-        kv_cache = KVCache(keys, values, start)
+        kv_cache = KVCache(keys, values, start) if model.has_stock_attention else None
         context = Context(
             positions, jnp.ones_like(positions), kv_cache=kv_cache, compute=sharded.compute.for_decoding()
         )
@@ -96,12 +96,19 @@ def _extend(
         token = sampler(jax.random.fold_in(key, filled), model.logits(hidden))
         return window.at[filled].set(token), filled + 1
 
-    def step(state: tuple[Array, Array]) -> tuple[Array, Array]:
+    def prefill(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        """It reads the padding after the text too. No query sees those slots before they are overwritten."""
+        window, filled = state
+        return choose(window, filled, read(window[:-1], jnp.int32(0))[filled - 1])
+
+    def decode(state: tuple[Array, Array]) -> tuple[Array, Array]:
         window, filled = state
         return choose(window, filled, read(window[filled - 1][None], filled - 1)[0])
 
-    # The prefill reads the padding after the prompt too. No query sees its slots before they are overwritten.
-    first = choose(window, known, read(window[:-1], jnp.int32(0))[known - 1])
+    def unfinished(state: tuple[Array, Array]) -> Array:
+        window, filled = state
+        return (filled < stop) & (window[filled - 1] != jnp.array(stop_ids)).all()
+
     return jax.lax.while_loop(
-        lambda state: (state[1] < stop) & (state[0][state[1] - 1] != jnp.array(stop_ids)).all(), step, first
+        unfinished, decode if model.has_stock_attention else prefill, prefill((window, known))
     )

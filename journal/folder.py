@@ -65,7 +65,7 @@ class RunFolder:
         self._versions_path = self.path / "versions.json"
         self._checkpoints = self.path / "checkpoints"
         self.taken_over = False
-        """Set by a `RunLock` that has lost the folder. Nothing may be written or deleted from then on."""
+        """Set by a `RunLock` that has lost or released the folder. Nothing may be written or deleted from then on."""
         if fresh(self._versions_path).exists():
             found = _read_json(self._versions_path).get("format", FORMAT)
             if found != FORMAT:

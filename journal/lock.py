@@ -48,6 +48,7 @@ class RunLock:
     def __exit__(self, *_: object) -> None:
         self._released.set()
         self._renewing.join()
+        self._folder.taken_over = True  # A save that hung may yet wake up.
         with contextlib.suppress(Exception):  # A claim that stays behind blocks nobody for long.
             for number in sorted(_numbers(self._folder)):
                 if number <= self._number:

@@ -31,7 +31,10 @@ from .site import Site
 
 SNAPSHOT_CONFIG = "@snapshot"
 MAX_BYTES = 64 * 2**20
-PACKAGES = ("cli", "configs", "corpus", "journal", "launch", "models", "planner", "sharding", "trainer")
+PACKAGES = (
+    *("common", "configs", "corpus", "planner", "journal", "launch", "runtime"),
+    *("sharding", "models", "checkpointing", "inference", "trainer", "diagnostics", "cli"),
+)
 # Without its plug-in JAX would match, and then train on the host's CPU.
 _PLUGINS = {"tpu": "libtpu", "cuda": "jax-cuda12-plugin", "rocm": "jax-rocm7-plugin"}
 

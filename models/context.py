@@ -1,6 +1,9 @@
 """What a block knows besides its input."""
 
 import dataclasses
+import functools
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -8,7 +11,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key, Shaped
 
-from ..common.aliases import renamed_fields
 from ..configs.pipeline import Pipeline
 from ..sharding.context_parallel import balance, unbalance
 
@@ -54,7 +56,26 @@ class KVCache:
     filled: Int[Array, ""]
 
 
-@renamed_fields(segments="segment_ids", keys="rng_keys")
+def _also_known_as[T: type](**new_names: str) -> Callable[[T], T]:
+    """Each released name reads its field, and sets it in the constructor and `dataclasses.replace`."""
+
+    def decorate(cls: T) -> T:
+        init = cls.__init__
+
+        @functools.wraps(init)
+        def __init__(self: Any, *args: Any, **fields: Any) -> None:
+            renamed = {new: fields.pop(old) for old, new in new_names.items() if old in fields}
+            init(self, *args, **fields | renamed)
+
+        cls.__init__ = __init__
+        for old, new in new_names.items():
+            setattr(cls, old, property(operator.attrgetter(new)))
+        return cls
+
+    return decorate
+
+
+@_also_known_as(segments="segment_ids", keys="rng_keys")
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Context:

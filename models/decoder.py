@@ -11,6 +11,7 @@ from ..sharding.axes import RESIDUAL, constrain
 from ..sharding.context_parallel import can_balance
 from .context import Auxiliary, Context
 from .kernels.attention.plain import soft_cap
+from .layers.attention import Attention
 from .layers.block import Hidden, Layer, dropout
 from .layers.linear import Embedding
 from .layers.norms import Norm
@@ -50,15 +51,20 @@ class Decoder(LanguageModel):
         self.head = None if config.tie_embeddings else table()
         self.vocab_size, self.dropout_rate = config.vocab, config.dropout
 
+    @property
+    def has_stock_attention(self) -> bool:
+        """Any other knows neither the KV cache, nor the order in which context parallelism deals out a row."""
+        return type(getattr(self.stack.block, "attention", None)).__call__ is Attention.__call__
+
     def embed(self, tokens: Int[Array, "batch length"], context: Context) -> Hidden:
         return self.embedding(tokens, context)
 
     def __call__(self, tokens: Int[Array, "batch length"], context: Context) -> tuple[Hidden, Auxiliary]:
-        if context.kv_cache is None and can_balance(tokens.shape[1]):
+        if self.has_stock_attention and context.kv_cache is None and can_balance(tokens.shape[1]):
             context = context.balanced()
         embedded = self.embed(context.as_laid_out(tokens), context)
         x, auxiliary = run_layers(self.stack, embedded, self.dropout_rate, context)
-        return context.in_order(self.norm(x)), auxiliary
+        return context.in_order(self.norm(x).astype(x.dtype)), auxiliary
 
     @property
     def head_weight(self) -> Float[Array, "padded_vocab embed"]:

@@ -53,8 +53,8 @@ class ModelDef:
         shape, axes = flat(self.shapes)[path].shape, flat(self.axes)[path]
         return tuple(self.config.vocab if axis == "vocab" else n for n, axis in zip(shape, axes, strict=True))
 
-    def differences_from_family(self) -> tuple[list[str], list[str]]:
-        """Of a subclass, by name and shape: its weights that the family lacks, and the family's that it lacks."""
+    def differences_from_family(self) -> list[str]:
+        """The weights that a subclass adds to its family's, lacks, or has in another shape."""
         own, family = (
             {
                 (dotted(path), weight.shape)
@@ -63,7 +63,7 @@ class ModelDef:
             }
             for each in (self, ModelDef(self.config.as_family()))
         )
-        return sorted(name for name, _ in own - family), sorted(name for name, _ in family - own)
+        return sorted(name for name, _ in own ^ family)
 
     def _build(self, key: Key[Array, ""]) -> nnx.Module:
         config, rngs = self.config, nnx.Rngs(key)

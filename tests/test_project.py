@@ -15,6 +15,8 @@ from pathlib import Path
 
 import pytest
 
+from meshrun.launch.site import Site
+from meshrun.launch.snapshot import take_snapshot
 from tests.support import ROOT, kept_steps
 
 WITHOUT_JAX = ["common", "configs", "corpus", "planner", "journal", "launch"]
@@ -100,6 +102,11 @@ def test_the_light_folders_and_the_command_line_import_no_jax():
     modules = [".".join(("meshrun", *path.with_suffix("").parts)) for path in sources(*WITHOUT_JAX, "cli")]
     script = f"import sys, {', '.join(modules)}; sys.exit('jax' in sys.modules)"
     subprocess.run([sys.executable, "-P", "-c", script], check=True)
+
+
+def test_a_launch_ships_every_source_file():
+    shipped = take_snapshot("", Site()).files
+    assert [path for path in sources(*FOLDERS) if f"code/meshrun/{path}" not in shipped] == []
 
 
 def test_every_package_is_listed():

@@ -83,8 +83,8 @@ def train_since(
 
         trainer = Trainer(plan, services, lock, began, callback)
         state = trainer.train()
-    if trainer.callback_error:
-        raise trainer.callback_error
+    if trainer.logger.callback_error:
+        raise trainer.logger.callback_error
     if (step := int(state.step)) < config.run.steps:
         raise Stopped(f"Saved step {step} in {plan.folder.path}. The same command carries on from there.")
     hosts.barrier("journal closed")

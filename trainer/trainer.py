@@ -45,8 +45,7 @@ class Trainer:
         callback: Callable[[Row], object] | None,
     ) -> None:
         """Restores the run and compiles its step. `services` closes what starts here. Only the leader has a lock."""
-        self.folder, self.corpus, self._callback = plan.folder, plan.corpus, callback
-        self.callback_error: Exception | None = None
+        self.folder, self.corpus = plan.folder, plan.corpus
         use_compile_cache(self.folder)
         self.train_step = TrainStep(model := ShardedModel.on(plan.config, jax.devices()))
         self.config = config = model.config
@@ -60,11 +59,12 @@ class Trainer:
         self.checkpoints = CheckpointManager(
             plan.config, self.corpus, self.folder, self.train_step, journal, goodput, fence
         )
-        services.callback(self.checkpoints.close)
+        services.callback(lambda: self.checkpoints.close(wait=not self.watchdog.hung))
         self.state, self.frozen, self.compiled = self._restore_and_compile(plan)
 
-        self.logger = start(MetricsLogger(plan, journal, goodput, self._call_back))
-        self.interrupts = start(Interrupts())
+        self.interrupts = Interrupts()
+        self.logger = start(MetricsLogger(plan, journal, goodput, callback, self.interrupts.request_stop))
+        start(self.interrupts)
         self.profiler = start(Profiler(model, self.compiled, self.folder, journal))
         self.corruption = CorruptionCheck(
             self.train_step.state_shapes, self.checkpoints.checksummer, journal, goodput
@@ -98,9 +98,8 @@ class Trainer:
                     self.profiler.stop()
                     self.checkpoints.save_and_wait(step, self.state)
                     break
-                self.checkpoints.maybe_save(
-                    step, self.state, step_seconds, changed=bool(loss_stats.skipped <= 1)
-                )
+                changed = bool(loss_stats.skipped <= 1)  # While updates keep being skipped, nothing is new.
+                self.checkpoints.maybe_save(step, self.state, step_seconds, changed)
                 self.timer.restart(step)
             except (LossSpike, SilentDataCorruption) as anomaly:
                 self._roll_back(anomaly.with_traceback(None))  # Its frames hold the state, and so its memory.
@@ -161,10 +160,8 @@ class Trainer:
         self.journal.event("start", step=(step := int(state.step)), **about)
         if path:
             self.journal.event("restore", step=step, path=path)
-            finished = (
-                " The run is finished; raise run.steps to extend it." if step == self.config.run.steps else ""
-            )
-            say(f"Restored {path}.{finished}")
+            hint = " The run is finished; raise run.steps to extend it."
+            say(f"Restored {path}.{hint if step == self.config.run.steps else ''}")
         frozen = self.checkpoints.restore_frozen(plan.origin)
 
         with self.goodput.during("compile"):
@@ -193,11 +190,3 @@ class Trainer:
                 raise
             finally:
                 self.goodput.store(self.folder, finished)
-
-    def _call_back(self, row: Row) -> None:
-        if self._callback and not self.callback_error:
-            try:
-                self._callback(row)
-            except Exception as error:  # It is raised once the run has saved.
-                self.callback_error = error
-                self.interrupts.request_stop()

@@ -7,8 +7,11 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from ...common.errors import InputError
 from ...common.plugins import import_plugin, is_plugin_name
+from ...common.process import library_call
 from . import FAMILIES
+from .custom import CustomConfig
 
 _ANSWER = "meshrun base: "
 
@@ -18,26 +21,31 @@ def is_stored(model: Mapping[str, Any]) -> bool:
     return {"family", "layers", "norm_eps", "init_std", "lora"} <= model.keys()
 
 
-def with_base(model: dict[str, Any]) -> dict[str, Any]:
+def with_base(model: dict[str, Any], must_import: bool = False) -> dict[str, Any]:
     """The `model` section, with `base` filled in."""
     if not is_plugin_name(name := str(model.get("family"))):
         return {key: value for key, value in model.items() if key != "base"}
-    if is_stored(model) or model.get("base"):
+    # A model of its own need not be importable here, as on a machine that only launches it.
+    could_be_custom = model.keys() <= CustomConfig.model_fields.keys()
+    if model.get("base") or (could_be_custom and is_stored(model)):
         return model
-    base = _base_of(name) if name.partition(":")[0] in sys.modules else _ask_a_child(name)
+    try:
+        base = _base_of(name) if name.partition(":")[0] in sys.modules else _ask_a_child(name)
+    except InputError:
+        if must_import or model.get("init_from") or not could_be_custom:
+            raise
+        return model
     return model | {"base": base} if base else model
 
 
+@library_call()
 def _base_of(name: str) -> str | None:
     schema = getattr(import_plugin(name, "model.family"), "config_class", None)
     return next((family for family, each in FAMILIES.items() if each is schema), None)
 
 
 def _ask_a_child(name: str) -> str | None:
-    """Imported here, the class could start JAX before the hosts have joined, or take the accelerator.
-
-    One that fails to import passes for a model of its own, and fails again with its own message when it is built.
-    """
+    """Imported here, the class could start JAX before the hosts have joined, or take the accelerator."""
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
     child = subprocess.run(
         [sys.executable, "-P", "-m", __name__, name],
@@ -47,7 +55,10 @@ def _ask_a_child(name: str) -> str | None:
         text=True,
         errors="replace",
     )
-    return next(iter(re.findall(f"{_ANSWER}(\\w+)", child.stdout)), None)
+    if answer := re.search(f"{_ANSWER}(\\w*)", child.stdout):
+        return answer[1]
+    cause = child.stderr.strip().rpartition("\n")[2].partition(f"model.family={name}: ")
+    raise InputError(f"model.family={name} cannot be imported: {cause[2] or cause[0]}")
 
 
 if __name__ == "__main__":

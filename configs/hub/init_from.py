@@ -30,7 +30,7 @@ def forget_shape(tree: Tree) -> None:
     """For when `model.init_from` is about to be laid over a config that describes a model of its own."""
     model, data = tree.get("model"), tree.get("data")
     if isinstance(model, dict) and not model.get("init_from"):
-        model = with_base(model)
+        model = with_base(model, must_import=True)
         subclass = ("family", "base", "options") if model.get("base") else ()
         tree["model"] = {key: model[key] for key in ("lora", "dropout", *subclass) if key in model}
         if isinstance(data, dict):

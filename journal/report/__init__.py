@@ -1,5 +1,5 @@
 """`meshrun report`: runs as one HTML page."""
 
-from .output import write_report
+from .page import write_report
 
 __all__ = ["write_report"]

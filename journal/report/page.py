@@ -1,14 +1,18 @@
-"""Puts tables, charts and Plotly's own script into one page."""
+"""Writes tables, charts and Plotly's own script as one page."""
 
+import math
 from collections.abc import Sequence
 from importlib import resources
 
 import jinja2
 from plotly.offline import get_plotlyjs
 
+from ...common.errors import InputError, reason_of
+from ...common.paths import Path, as_path
+from ...common.storage import make_folder, write_atomically
 from . import tables
 from .charts import Charts, colours_of
-from .runs import Run
+from .runs import Run, read_runs
 from .target import choose_target
 
 
@@ -27,3 +31,25 @@ def render(runs: Sequence[Run], loss: float | None) -> str:
         colours=colours_of(runs),
         plotly=get_plotlyjs(),
     )
+
+
+def write_report(folders: Sequence[str], out: str, loss: float | None = None) -> Path:
+    path = as_path(out)
+    if path.suffix.lower() not in (".html", ".htm"):  # None of a run's own files has such a name.
+        raise InputError(
+            f"--out {out} does not end in .html, so it might replace a run's own file. "
+            "Name a page, such as report.html."
+        )
+    if loss is not None and not math.isfinite(loss):
+        raise InputError(f"--loss {loss} is not a loss that a run can reach. Give a number, such as 2.5.")
+    page = render(read_runs(folders), loss).encode(errors="replace")  # A folder's name need not be UTF-8.
+    try:
+        if path.is_dir():
+            raise IsADirectoryError("it is a folder")
+        make_folder(path.parent)
+        write_atomically(path, [page])
+    except Exception as error:  # The errors of gcsfs and google-auth share no narrower base.
+        raise InputError(
+            f"--out: cannot write {path} ({reason_of(error)}). Name a file in a writable folder."
+        ) from error
+    return path

@@ -34,8 +34,8 @@ class Gemma2(Llama):
         x = self.embedding(tokens, context)
         return x * x.shape[-1] ** 0.5
 
-    def make_norm(self, width: int, eps: float) -> RMSNorm:
-        return RMSNorm(width, eps, offset=1)
+    def make_norm(self, config: Gemma2Config, width: int, rngs: nnx.Rngs) -> RMSNorm:
+        return RMSNorm(width, config.norm_eps, offset=1)
 
     def make_mlp(self, config: Gemma2Config, rngs: nnx.Rngs) -> MLP:
         return MLP(config, jax.nn.gelu, bias=config.mlp_bias, rngs=rngs)

@@ -47,13 +47,12 @@ class Llama(Decoder):
     )
 
     def __init__(self, config: LlamaConfig, *, rngs: nnx.Rngs) -> None:
-        norm = functools.partial(self.make_norm, config.d_model, config.norm_eps)
-
         def block(rngs: nnx.Rngs) -> Block:
             attention, mlp = self.make_attention(config, rngs), self.make_mlp(config, rngs)
+            norm = functools.partial(self.make_norm, config, config.d_model, rngs)
             return Block(attention, mlp, norm, config.dropout, sandwich=config.norms_in_a_block == 4)
 
-        super().__init__(config, block, norm(), rngs)
+        super().__init__(config, block, self.make_norm(config, config.d_model, rngs), rngs)
 
     def make_attention(self, config: Any, rngs: nnx.Rngs) -> Attention:
         return Attention(
@@ -61,15 +60,13 @@ class Llama(Decoder):
             [self.attention_spec(config, window) for window in config.windows],
             qkv_bias=config.attention_bias or config.qkv_bias,
             out_bias=config.attention_bias,
-            head_norm=(lambda: self.make_norm(config.head_dim, config.norm_eps))
-            if config.head_norms
-            else None,
+            head_norm=(lambda: self.make_norm(config, config.head_dim, rngs)) if config.head_norms else None,
             scale_dim=self.scale_dim(config),
             rngs=rngs,
         )
 
-    def make_norm(self, width: int, eps: float) -> Norm:
-        return RMSNorm(width, eps)
+    def make_norm(self, config: Any, width: int, rngs: nnx.Rngs) -> Norm:
+        return RMSNorm(width, config.norm_eps)
 
     def make_mlp(self, config: Any, rngs: nnx.Rngs) -> Layer:
         return MLP(config, jax.nn.silu, bias=config.mlp_bias, rngs=rngs)

@@ -60,7 +60,7 @@ def test_the_run_falls_back_sets_the_bad_one_aside_and_ends_as_it_would_have(unb
 def test_if_none_is_sound_the_run_is_refused_and_all_stay(run):
     for step in (3, 6):
         flip(largest(run / f"checkpoints/{step}"))
-    with pytest.raises(InputError, match=r"No checkpoint in .* is sound \(step 6: .*step 3: "):
+    with pytest.raises(InputError, match=r"No checkpoint in .* is intact \(step 6: .*step 3: "):
         train(scalar(f"run.dir={run}"))
     assert (kept_steps(run), len(losses(run))) == ([3, 6], 6)
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from meshrun.checkpointing import tiers, writer
-from meshrun.checkpointing.schedule import SaveSchedule
+from meshrun.checkpointing.writer import SaveSchedule
 from meshrun.configs import RunError
 from meshrun.planner.totals import best_interval, seconds_between_failures
 from meshrun.trainer import train

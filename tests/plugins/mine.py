@@ -21,6 +21,22 @@ class FlaxLlama(Llama):
         return FlaxMLP(config.d_model, config.options.get("hidden", 64), rngs)
 
 
+class FlaxAttention(nnx.Module):
+    def __init__(self, config, rngs):
+        self.inner = nnx.MultiHeadAttention(config.heads, config.d_model, decode=False, rngs=rngs)
+
+    def __call__(self, x, context):
+        return self.inner(x, mask=jnp.tri(x.shape[1], dtype=bool))
+
+
+class OwnAttention(Llama):
+    def make_attention(self, config, rngs):
+        return FlaxAttention(config, rngs)
+
+    def make_norm(self, config, width, rngs):
+        return nnx.LayerNorm(width, rngs=rngs)
+
+
 class Unchanged(Llama):
     def __init__(self, config, *, rngs, label="none"):
         super().__init__(config, rngs=rngs)

@@ -65,14 +65,18 @@ def test_wrappers_line_searches_and_optaxs_own_names_learn(name):
 
 
 def test_any_state_is_saved_and_resumes_bitwise(capsys):
-    keys = "optimizer.name=mine:awkward", "optimizer.schedule=constant", "optimizer.weight_decay=0.2"
+    keys = "optimizer.name=mine:awkward", "optimizer.schedule=constant"
     straight = train(scalar(*keys, "run={dir: straight, steps: 4}"))
     for steps in (2, 4):
         resumed = train(scalar(*keys, f"run={{dir: resumed, steps: {steps}}}"))
     assert_trees_equal(
         *(jax.tree.map(np.float64, jax.device_get(each.state)) for each in (resumed, straight))
     )
-    assert "optimizer.weight_decay has no effect on mine:awkward" in capsys.readouterr().err
+    assert "betas and eps have no effect on mine:awkward" in capsys.readouterr().err
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(InputError, match="optimiser has changed"):  # noqa: PT012
+        patch.setattr("mine.awkward", optax.adam)
+        train(scalar(*keys, "run={dir: resumed, steps: 5}"))
 
     np.savez("shards.npz", **to_host(resumed.state))
     again = from_host(np.load("shards.npz"), resumed.state)

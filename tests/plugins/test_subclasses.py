@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 
@@ -10,9 +11,11 @@ import meshrun.models
 from meshrun.cli.main import run
 from meshrun.configs import InputError, load_config
 from meshrun.configs.families import FAMILIES, CustomConfig, LlamaConfig
+from meshrun.inference.generate import Sampler, generate
 from meshrun.models.families import MODELS
 from meshrun.planner import plan
 from meshrun.trainer import sample, train
+from tests.inference.test_sample_and_eval import logits_function
 from tests.sharding.test_layouts import loss_and_gradients, on_mesh
 from tests.support import (
     REFERENCES,
@@ -82,6 +85,34 @@ def test_plain_flax_layers_in_a_block_keep_the_mesh_and_mixed_precision():
     assert np.isfinite(narrow.jitted(narrow.initialise(), packed_batch(narrow.config))[1]["loss"])
 
 
+@pytest.mark.integration
+def test_attention_of_its_own_gets_rows_in_order_and_samples_without_a_cache():
+    keys = "model.family=mine:OwnAttention", "model.layers=1"
+    alone = step_of(*keys)
+    weights = random_weights(alone)
+    spread = on_mesh("{context: 2}", *keys)
+    assert_trees_close(loss_and_gradients(spread, weights), loss_and_gradients(alone, weights), atol=1e-5)
+
+    params, text = jax.tree.map(lambda w: 3 * w, weights[0]), [5, 9, 200]
+    logits = logits_function(alone, params)
+    while len(text) < 10:
+        text.append(int(logits(text)[-1].argmax()))
+    assert generate(alone.model, params, np.array(text[:3]), 7, Sampler(temperature=0), [-1]) == text[3:]
+
+
+@pytest.mark.parametrize("keys", [["model.rope_theta=5"], [f"model.init_from={LLAMA}"]])
+def test_a_module_that_fails_to_import_is_named_as_the_cause(keys, tmp_path, monkeypatch):
+    (tmp_path / "broken.py").write_text("import not_installed")
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match="broken:V cannot be imported: No module named 'not_installed'"):
+        tiny("model.family=broken:V", *keys)
+
+
+def test_a_stored_config_can_be_given_a_variant(tmp_path):
+    (tmp_path / "config.yaml").write_text(tiny().to_yaml())
+    assert load_config(tmp_path / "config.yaml", [RELU]).model.base == "llama"
+
+
 def test_the_example_starts_from_llama_and_trains_samples_plans_and_exports(tmp_path, capsys):
     assert len((ROOT / "examples/relu_llama.py").read_text().splitlines()) < 20
     (tmp_path / "mine.yaml").write_text("extends: quickstart\nmodel: {family: 'relu_llama:ReluLlama'}")
@@ -110,7 +141,7 @@ def test_one_with_other_weights_takes_those_that_fit_and_is_not_exported(tmp_pat
     assert "start at random: stack.block.mlp.first.bias" in said
     assert "has no use for these weights" in said
     assert run(["export", "run", str(tmp_path / "out")]) == 2
-    assert "they differ in stack.block.mlp.first.bias" in capsys.readouterr().err
+    assert "they differ in stack.block.mlp.down" in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
 
 

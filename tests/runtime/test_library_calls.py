@@ -1,13 +1,16 @@
 """A script that calls meshrun gets its process back as it was, and errors in place of an exit."""
 
+import gc
 import os
 import subprocess
 import sys
 import threading
+import weakref
 
 import jax
 import pytest
 
+from meshrun.checkpointing import tiers
 from meshrun.cli.main import run
 from meshrun.configs import InputError, RunError
 from meshrun.journal import lock
@@ -69,6 +72,36 @@ def test_a_hang_is_an_error_and_the_run_can_go_on(tmp_path, monkeypatch):
         released.set()
     assert (len(events(tmp_path, "hang")), kept_steps(tmp_path)) == (1, [2, 4])
     assert train(config).state.step == 6
+
+
+def test_a_save_that_hangs_is_an_error_and_commits_nothing_when_it_wakes(tmp_path, monkeypatch):
+    stuck, released, writers = threading.Event(), threading.Event(), []
+    finish = tiers.finish_writing
+
+    def stall(path):
+        writers.append(threading.current_thread())
+        stuck.set()
+        released.wait()
+        finish(path)
+
+    monkeypatch.setattr(tiers, "finish_writing", stall)
+    monkeypatch.setattr(watchdog.Watchdog, "limit", lambda _: 0.3 if stuck.is_set() else 600)
+    try:
+        with pytest.raises(RunError, match="is saving, at step 6"):
+            train(scalar(f"run.dir={tmp_path}"))
+    finally:
+        released.set()
+    writers[0].join()
+    assert kept_steps(tmp_path) == []
+
+
+def test_the_state_is_freed_with_the_result(tmp_path):
+    gc.disable()
+    try:
+        weights = weakref.ref(train(scalar(f"run.dir={tmp_path}")).state.params["parts"])
+        assert weights() is None
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("noticed", ["by the renewal", "at the next save"])

@@ -5,11 +5,11 @@ from typing import Any
 
 import jax
 
+from ...common.plugins import is_plugin_name
 from ...models.definition import ModelDef
 from ...models.sharded import ShardedModel
 from ...models.trees import flat
 from ...runtime.console import say
-from ..optim.custom import unused_keys
 from ..plan import RunPlan
 from .gauges import planned_step_seconds
 
@@ -22,8 +22,10 @@ def introduce(plan: RunPlan, model: ShardedModel) -> dict[str, Any]:
     chosen = {key: value for key, value in model.config.step if value != getattr(plan.config.step, key)}
     if chosen:
         say(f"The planner chose {' '.join(f'step.{key}={value}' for key, value in chosen.items())}.")
-    for note in (*plan.corpus.notes, *model.notes, *unused_keys(model.config.optimizer)):
+    for note in (*plan.corpus.notes, *model.notes):
         say(note)
+    if is_plugin_name(name := model.config.optimizer.name):
+        say(f"optimizer.weight_decay, betas and eps have no effect on {name}. Set them in that function.")
     planned = {"chosen": chosen, "planned_step_seconds": planned_step_seconds(model.config, layout)}
     devices = {"device": kind, "devices": count, "processes": jax.process_count(), "mesh": dict(layout.sizes)}
     return devices | {key: value for key, value in planned.items() if value}

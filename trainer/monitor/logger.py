@@ -18,10 +18,17 @@ from .screens import Lines, LiveLine
 
 class MetricsLogger(contextlib.ExitStack):
     def __init__(
-        self, plan: RunPlan, journal: Journal, goodput: GoodputTracker, callback: Callable[[Row], None]
+        self,
+        plan: RunPlan,
+        journal: Journal,
+        goodput: GoodputTracker,
+        callback: Callable[[Row], object] | None,
+        stop: Callable[[], None],
     ) -> None:
+        """If `callback` raises, `stop` is called, and the error waits in `callback_error` until the run has saved."""
         super().__init__()
-        self._journal, self._callback = journal, callback
+        self._journal, self._callback, self._stop = journal, callback, stop
+        self.callback_error: Exception | None = None
         self._trackers = None
         if hosts.is_leader():
             self._trackers = self.enter_context(Trackers(plan.folder, plan.config, say))
@@ -40,7 +47,12 @@ class MetricsLogger(contextlib.ExitStack):
         if self._trackers:
             self._trackers.metrics(row)
         self._screen.show(row)
-        self._callback(dict(row))
+        if self._callback and not self.callback_error:
+            try:
+                self._callback(dict(row))
+            except Exception as error:
+                self.callback_error = error
+                self._stop()
 
 
 def _screen(plan: RunPlan) -> Lines:

@@ -43,6 +43,7 @@ class Profiler:
         self._thread.shutdown()
         if count := self._errand.result():  # The next start answers it.
             with self._never_failing():
+                self._folder.require_ours()
                 leave_request(self._folder, count)
 
     @contextlib.contextmanager
@@ -97,6 +98,7 @@ class Profiler:
             (trace,) = pathlib.Path(scratch.name).rglob("*.xplane.pb")
             # The layout in which XProf looks for profiles.
             path = self._folder.profiles_path / "plugins" / "profile" / f"steps-{first}-{last}"
+            self._folder.require_ours()
             _store([trace, trace.with_name("perfetto_trace.json.gz")], path)
             operations = read_operations(self._train_step.as_text())
             spent = seconds_spent(jax.profiler.ProfileData.from_file(str(trace)), operations)

@@ -1,6 +1,5 @@
 """A user's own Optax transformation, made fit for any mesh and for checkpoints."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -9,8 +8,7 @@ import optax
 from jaxtyping import Array, PyTree
 
 from ...common.errors import InputError
-from ...common.plugins import call_plugin, is_plugin_name
-from ...configs.optimizer import OptimizerConfig
+from ...common.plugins import call_plugin
 from ...models.trees import Params
 from ...sharding.placement import Placement
 
@@ -48,14 +46,6 @@ def custom_optimizer(
         return live(updates), jax.tree.map(lambda x, like: _as_numbers(x).astype(like.dtype), new, state)
 
     return optax.GradientTransformationExtraArgs(init, update)
-
-
-def unused_keys(config: OptimizerConfig) -> Iterator[str]:
-    """Notices of keys that are set, but that a plug-in never sees."""
-    if is_plugin_name(config.name):
-        for key in ("weight_decay", "betas", "eps"):
-            if getattr(config, key) != OptimizerConfig.model_fields[key].default:
-                yield f"optimizer.{key} has no effect on {config.name}. Set it in that function."
 
 
 def _as_numbers(x: Any) -> Array:

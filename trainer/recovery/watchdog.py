@@ -52,7 +52,7 @@ class Watchdog:
         self._awaited: deque[jax.Array] = deque()
         self._step_seconds: float | None = None
         self._overslept = 0.0
-        self.step = 0
+        self.step, self.hung = 0, False
         self._done, self._alarm = threading.Event(), threading.Lock()
         self._threads = [threading.Thread(target=each, daemon=True) for each in (self._watch, self._report)]
         self._last_resort = threading.Timer(5 * _GRACE_SECONDS, os._exit, [Exit.FAILED])
@@ -144,6 +144,7 @@ class Watchdog:
             record_fault(self._folder, message)
             self._journal.flush()
         if self._raise:
+            self.hung = True
             self._raise(_Hang(message))
             self._done.wait()
             return
