@@ -25,6 +25,8 @@ class CheckpointInfo:
     checksums: dict[str, int]
     useful_seconds: float
     """What the steps that led here took."""
+    provenance: dict[str, str]
+    """Digests of the weights that the run began with, and of the user's code. Older checkpoints have none."""
 
     @property
     def path(self) -> Path:
@@ -37,6 +39,7 @@ class CheckpointInfo:
             "past_data": self.past_data,
             "checksums": self.checksums,
             "useful_seconds": self.useful_seconds,
+            "provenance": self.provenance,
         }
 
 
@@ -54,6 +57,7 @@ def load_info(folder: RunFolder, step: int) -> CheckpointInfo:
         record["past_data"],
         record["checksums"],
         record["useful_seconds"],
+        record.get("provenance", {}),
     )
 
 
@@ -91,5 +95,5 @@ def none_is_intact(folder: RunFolder, damage: dict[int, str]) -> InputError:
 def fixed_keys(config: RunConfig) -> dict[str, Any]:
     """Those that cannot change at a resume or a branch."""
     keys = config.to_keys()
-    del keys["model.init_from"]  # It may move, or go.
+    del keys["model.init_from"]  # It may move, or go: its digest is compared instead.
     return {key: value for key, value in keys.items() if key.startswith("model.") or key in _FIXED_KEYS}

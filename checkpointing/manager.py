@@ -68,10 +68,12 @@ class CheckpointManager[S: State]:
         journal: Journal,
         goodput: GoodputTracker,
         fence: Callable[[], None],
+        provenance: dict[str, str],
     ) -> None:
         """`config` is stored as it is, but for the skips. `fence` returns only if the folder is still this job's."""
         self._stored_config, self._corpus, self._folder, self._source = config, corpus, folder, source
         self._journal, self._goodput, self._fence = journal, goodput, fence
+        self._provenance = provenance
         self._layout, self._settings = source.model.layout, config.checkpoint
         self._writers: list[AsyncWriter] = []  # The durable one first.
         self.checksummer = Checksummer(self._layout)
@@ -139,7 +141,7 @@ class CheckpointManager[S: State]:
         return found
 
     def roll_back(self, anomaly: Anomaly, cause: str) -> S:
-        """Restores the best checkpoint from before it, and deletes later ones. Call `drain` first."""
+        """Restores the best checkpoint from before it, and moves later ones aside. Call `drain` first."""
         recovery, data = self._stored_config.recovery, self._stored_config.data
         recent, kept = hosts.from_leader(
             self._rollbacks_and_kept(anomaly.step) if hosts.is_leader() else (0, [])
@@ -163,7 +165,8 @@ class CheckpointManager[S: State]:
         if hosts.is_leader():
             for later in reversed(self._folder.checkpoint_steps()):
                 if later > step:
-                    self._folder.delete_checkpoint(later)
+                    aside = self._folder.set_checkpoint_aside(later, "rolled-back")
+                    say(f"Moved the checkpoint of step {later} to {aside}.")
             self._folder.write_config(self._stored_config.to_yaml())
         self._continue_from(step)
         hosts.barrier("rolled back")
@@ -202,7 +205,13 @@ class CheckpointManager[S: State]:
                 return
             useful_seconds = round(self._goodput.seconds()["steps"], 3)
             info = CheckpointInfo(
-                self._folder, step, self._stored_config, self._past_data(step), {}, useful_seconds
+                self._folder,
+                step,
+                self._stored_config,
+                self._past_data(step),
+                {},
+                useful_seconds,
+                self._provenance,
             )
             stored = to_stored(self._source.placements, state)
             writer.save(info, stored, self.checksummer(stored), prune=not state.suspect)

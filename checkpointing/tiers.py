@@ -1,5 +1,7 @@
 """The two places that take saves: the run folder, and a fast folder on each host."""
 
+import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -16,6 +18,7 @@ import jax
 import numpy as np
 from jaxtyping import PyTree
 
+from ..common.errors import InputError
 from ..configs.mesh import MeshConfig
 from ..configs.run import CheckpointConfig
 from ..configs.schema import RunConfig
@@ -23,7 +26,7 @@ from ..journal import RunFolder
 from ..models.trees import by_name
 from ..runtime import hosts
 from .arrays import finish_writing, start_writing
-from .info import CheckpointInfo, fixed_keys
+from .info import CheckpointInfo, fixed_keys, load_info
 
 type Shards = Mapping[str, np.ndarray]
 # At the first error Orbax stops waiting for its other writes, which would bring a deleted folder back.
@@ -56,6 +59,7 @@ class DurableTier:
 
     def __init__(self, config: CheckpointConfig, folder: RunFolder) -> None:
         self._config, self._folder, self.path = config, folder, folder.checkpoint_path
+        self._saved_under = functools.cache(self._saved_under)
 
     def start(self, step: int, state: PyTree) -> Callable[[], None]:
         return start_writing(self.path(step), state)
@@ -68,13 +72,24 @@ class DurableTier:
     def discard(self, step: int) -> None:
         if hosts.is_leader():
             time.sleep(_STRAGGLER_SECONDS)
-            self._folder.delete_checkpoint(step)
+            if (
+                step not in self._folder.checkpoint_steps()
+            ):  # The marker may have landed though its write failed.
+                self._folder.delete_checkpoint(step)
 
     def prune(self, step: int) -> None:
         if hosts.is_leader():
-            for old in self._folder.checkpoint_steps()[: -self._config.keep]:
-                if not self._config.keep_every or old % self._config.keep_every:
-                    self._folder.delete_checkpoint(old)
+            for newer, old in enumerate(reversed(self._folder.checkpoint_steps())):
+                with contextlib.suppress(InputError):  # Nobody knows what a damaged one was promised.
+                    if _expires(self._config, old, newer) and _expires(self._saved_under(old), old, newer):
+                        self._folder.delete_checkpoint(old)
+
+    def _saved_under(self, step: int) -> CheckpointConfig:
+        return load_info(self._folder, step).config.checkpoint
+
+
+def _expires(retention: CheckpointConfig, step: int, newer: int) -> bool:
+    return newer >= retention.keep and not (retention.keep_every and step % retention.keep_every == 0)
 
 
 class LocalTier:

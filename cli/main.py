@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 import traceback
@@ -11,6 +12,7 @@ from typing import NoReturn
 from ..common.errors import Exit, InputError, RunError
 from ..journal.faults import without_secrets
 from ..runtime import hosts
+from ..runtime.console import NeverFailing
 from ..trainer import Stopped
 from .arguments import Parser, parse
 
@@ -63,6 +65,8 @@ def run(argv: Sequence[str]) -> int:
 
 
 def run_and_exit() -> NoReturn:
+    raw = io.BufferedWriter(NeverFailing(sys.stderr.fileno(), "w", closefd=False))
+    sys.stderr = io.TextIOWrapper(raw, sys.stderr.encoding, sys.stderr.errors, line_buffering=True)
     status = run(sys.argv[1:])
     if hosts.several() and status in (Exit.FAILED, Exit.BAD_INPUT):
         # An orderly exit waits for peers, who may be waiting for this process in a collective.

@@ -1,12 +1,13 @@
 """One path type for local disks and `gs://`."""
 
+import contextlib
 import os
 
 from etils.epath import Path
 
 from .errors import InputError
 
-__all__ = ["Path", "as_path", "is_remote", "user_cache"]
+__all__ = ["Path", "as_path", "is_remote", "same_folder", "user_cache"]
 
 
 def is_remote(path: str | os.PathLike[str]) -> bool:
@@ -25,3 +26,10 @@ def as_path(path: str | os.PathLike[str]) -> Path:
 
 def user_cache() -> Path:
     return as_path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "meshrun"
+
+
+def same_folder(a: str | os.PathLike[str], b: str | os.PathLike[str]) -> bool:
+    """Also through links and other mounts."""
+    with contextlib.suppress(OSError):
+        return os.fspath(a) == os.fspath(b) or os.path.samefile(a, b)
+    return False

@@ -21,23 +21,23 @@ class _Loader(yaml.SafeLoader):
     }
 
 
-def read_yaml(path: str | Path, title: str, remedy: str) -> Any:
+def read_yaml(path: str | Path, title: str, remedy: str, most_bytes: int = MAX_BYTES) -> Any:
     try:
         with as_path(path).open("rb") as file:
-            return parse_yaml(file.read(MAX_BYTES + 1), str(path))
+            return parse_yaml(file.read(most_bytes + 1), str(path), most_bytes)
     except OSError as error:
         raise InputError(f"Cannot read {title}: {error.strerror}. {remedy}") from None
 
 
-def parse_yaml(text: str | bytes, origin: str) -> Any:
-    if len(text) > MAX_BYTES:
-        raise InputError(f"{origin} is over the limit of {MAX_BYTES // 1024} KiB for a config. Is it one?")
+def parse_yaml(text: str | bytes, origin: str, most_bytes: int = MAX_BYTES) -> Any:
+    if len(text) > most_bytes:
+        raise InputError(f"{origin} is over the limit of {most_bytes // 1024:,} KiB for a config. Is it one?")
     try:
         loader = _Loader(text)
         root = loader.get_single_node()
         if root is None:
             return None
-        _check_nodes(root, origin)
+        _check_nodes(root, origin, most=max(MAX_VALUES, len(text) // 2))
         return loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -53,12 +53,12 @@ def parse_yaml(text: str | bytes, origin: str) -> Any:
         raise InputError(f"{origin} is nested too deeply to be a config.") from None
 
 
-def _check_nodes(root: yaml.Node, origin: str) -> None:
+def _check_nodes(root: yaml.Node, origin: str, most: int) -> None:
     """Refuses repeated keys, where YAML keeps the last in silence, and aliases that expand without end."""
     pending = [root]
     for node in pending:
-        if len(pending) > MAX_VALUES:
-            raise InputError(f"{origin} expands to more than {MAX_VALUES:,} values. Use fewer aliases.")
+        if len(pending) > most:
+            raise InputError(f"{origin} expands to more than {most:,} values. Use fewer aliases.")
         if isinstance(node, yaml.SequenceNode):
             pending += node.value
         elif isinstance(node, yaml.MappingNode):

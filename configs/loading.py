@@ -9,13 +9,17 @@ from pydantic import ValidationError
 
 from ..common.errors import InputError
 from ..common.paths import Path, as_path
-from ..common.yaml_text import parse_yaml, read_yaml
+from ..common.run_files import CONFIG, is_run_folder
+from ..common.yaml_text import MAX_BYTES, parse_yaml, read_yaml
 from .families.subclasses import with_base
 from .hub.init_from import forget_shape, with_source
 from .messages import explain, suggest
 from .schema import RunConfig
 
 type Overrides = Iterable[str] | Mapping[str, Any]
+
+# With every default spelt out, what meshrun writes is many times what a user may.
+_MOST_STORED_BYTES = 256 * MAX_BYTES
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.yaml"))}
 
@@ -57,11 +61,18 @@ def _read(name: str, extended_by: tuple[Path, ...]) -> dict[str, Any]:
     path = _locate(name, extended_by[-1] if extended_by else None)
     if path in extended_by:
         raise InputError(f"{path} extends itself, by way of {extended_by[-1]}. Remove one `extends`.")
-    tree = read_yaml(path, f"the config {path}", "Name a YAML file.")
+    of_a_run = path.name == CONFIG and is_run_folder(path.parent)
+    in_a_snapshot = os.fspath(path.parent) == os.environ.get("MESHRUN_SNAPSHOT")
+    most_bytes = _MOST_STORED_BYTES if of_a_run or in_a_snapshot else MAX_BYTES
+    tree = read_yaml(path, f"the config {path}", "Name a YAML file.", most_bytes)
     if not tree:  # More likely a failed copy than a wish for every default.
         raise InputError(f"{path} is empty. Write `extends: quickstart` into it, and the keys to change.")
     if not isinstance(tree, dict):
         raise InputError(f"{path} must hold sections, such as `model: {{layers: 4}}`.")
+    if of_a_run and isinstance(tree.get("run"), dict) and as_path(tree["run"].get("dir", "")) != path.parent:
+        tree["run"]["dir"] = str(
+            path.parent
+        )  # The folder has been copied or moved, or is named from elsewhere.
     parent = tree.pop("extends", None)
     if not isinstance(parent, str | None):
         raise InputError(f"{path}: `extends` takes one preset or file.")

@@ -33,6 +33,7 @@ meshrun config gpt2-124m model.layers=6 optimizer.lr=3e-4 'mesh={{data: 2, tenso
   value is taken as it is, and the key decides whether that is a number or text.
 - Paths of data and runs are relative to the working directory.
 - A config may have {MAX_BYTES // 1024} KiB, and {MAX_VALUES:,} values once its aliases are expanded.
+  A run's own `config.yaml` may have 16 MiB.
 """
 
 

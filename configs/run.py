@@ -38,7 +38,8 @@ class CheckpointConfig(Section):
     """A number of steps; a time such as `90s`, `10m` or `2h`; or `auto`, which weighs the measured cost of a
     save against the rate of failures. The last step is always saved."""
     keep: Size = 3
-    """How many of the newest checkpoints stay."""
+    """How many of the newest checkpoints stay. A checkpoint also stays as long as the `keep` and `keep_every` that it
+    was saved under say."""
     keep_every: Size | None = None
     """Checkpoints at multiples of this step stay for good."""
     local_dir: Text | None = None
@@ -50,8 +51,8 @@ class CheckpointConfig(Section):
     @classmethod
     def _steps_or_time(cls, value: Any) -> int | str:
         text = str(value)
-        if text.isdecimal() and int(text) > 0:
-            return int(text)
+        if re.fullmatch(r"\d+(\.\d+)?(e\+?\d\d?)?", text) and float(text) >= 1 and float(text).is_integer():
+            return int(float(text))
         if text == "auto" or seconds_in(text) is not None:
             return text
         raise ValueError(f"{value!r} is not a number of steps, such as 500, a time, such as 10m, or auto")
@@ -94,7 +95,7 @@ class LogConfig(Section):
     """Metrics and progress."""
 
     every: Size = 10
-    """Steps between lines of `metrics.jsonl`. The loop waits for the device at these, at saves and at chip checks."""
+    """Steps between lines of `metrics.jsonl`. The devices wait for the host at these, at saves and at chip checks."""
     tensorboard: bool = False
     """Also writes the metrics to `tensorboard/` in the run folder. Needs the `tensorboard` extra."""
     wandb: Text | None = None

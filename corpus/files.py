@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 
 from ..common.errors import InputError
 from ..common.paths import Path, as_path, is_remote
+from ..common.run_files import without_run_files
 from ..configs.data import STANDARD_LIBRARY
 
 PIECE_BYTES = 4 << 20
@@ -58,7 +59,8 @@ def find_files(path: str, key: str, cache: Path) -> list[File]:
     except OSError as error:
         raise InputError(f"{key}: cannot list {path}: {error}. Check the path and its permissions.") from None
     cached = re.compile(re.escape(str(cache)) + r"/v\d+-[0-9a-f]{32}/")  # It may lie in the source's folder.
-    files = [file for file in files if not cached.match(file.path)]
+    wanted = set(without_run_files([file.path for file in files if not cached.match(file.path)]))
+    files = [file for file in files if file.path in wanted or file.path == path]
     if not files:
         raise InputError(f"{key}: no file matches {path}. Name an existing file, a folder or a glob.")
     if any(file.format != "text" for file in files):

@@ -5,21 +5,28 @@ import importlib.metadata
 import json
 import os
 import platform
+import re
 import uuid
 import zlib
+from itertools import islice
 from typing import Any
 
 from ..common.errors import InputError, reason_of
 from ..common.paths import Path, as_path, is_remote
+from ..common.run_files import CONFIG, LAUNCH, OF_A_RUN, VERSIONS, is_run_folder
 from ..common.storage import children, fresh, make_folder, write_atomically, write_json
 from ..configs.loading import config_from, read_tree
 from ..configs.schema import RunConfig
-from .lines import Row, read_rows
+from .lines import Row, parse_row, raw_lines, read_rows
 
 FORMAT = 1
 MARKER = "meshrun.json"
 ORBAX_MARKER = "commit_success.txt"
 FROZEN = "frozen"  # In place of a step: the weights that a run never changes, stored once.
+_IN_A_CHECKPOINT = re.compile(
+    r"\.?(meshrun\.json|commit_success\.txt|_[A-Z_]*METADATA|_sharding|_strings\.json|array_metadatas|d|manifest\.ocdbt"
+    r"|ocdbt\.process_\d+)(\.draft|\.__lock)?"
+)
 _LIBRARIES = (
     "meshrun",
     "jax",
@@ -54,15 +61,15 @@ class RunFolder:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = as_path(path)
-        self.config_path = self.path / "config.yaml"
+        self.config_path = self.path / CONFIG
         self.metrics_path = self.path / "metrics.jsonl"
         self.events_path = self.path / "events.jsonl"
-        self.launch_path = self.path / "launch.json"
+        self.launch_path = self.path / LAUNCH
         self.goodput_path = self.path / "goodput.json"
         self.claims_path = self.path / "claims"
         self.faults_path = self.path / "faults"
         self.profiles_path = self.path / "profiles"
-        self._versions_path = self.path / "versions.json"
+        self._versions_path = self.path / VERSIONS
         self._checkpoints = self.path / "checkpoints"
         self.taken_over = False
         """Set by a `RunLock` that has lost or released the folder. Nothing may be written or deleted from then on."""
@@ -89,7 +96,15 @@ class RunFolder:
     def config(self) -> RunConfig:
         return config_from(read_tree(self.config_path))
 
+    def check_not_foreign(self) -> None:
+        if clash := self._someone_elses():
+            raise InputError(
+                f"run.dir: {self.path} holds {clash}, which meshrun did not write and would overwrite. "
+                "Set run.dir to a new folder, such as runs/first."
+            )
+
     def check_writable(self) -> None:
+        self.check_not_foreign()
         probe = self.path / f".probe-{uuid.uuid4().hex}"  # Every host may be asking at once.
         try:
             make_folder(self.path)
@@ -103,7 +118,18 @@ class RunFolder:
                 f"run.dir: cannot write to {self.path} ({reason}). Set run.dir to a writable folder."
             ) from error
 
-    def write_config(self, yaml_text: str) -> None:
+    def _someone_elses(self) -> str | None:
+        with contextlib.suppress(Exception):  # Whoever cannot list the folder cannot write to it either.
+            if is_run_folder(self.path) or self.checkpoint_steps():
+                return None
+            names = {path.name for path in children(self.path)}
+            if not all("event" in (parse_row(line) or ()) for line in islice(raw_lines(self.events_path), 1)):
+                return self.events_path.name
+            return next((name for name in OF_A_RUN if name in names), None)
+        return None
+
+    def write_versions(self) -> None:
+        """Before anything else, as this is what marks the folder as meshrun's."""
         self.require_ours()
         versions = {"format": FORMAT, "python": platform.python_version()}
         for library in _LIBRARIES:
@@ -111,7 +137,10 @@ class RunFolder:
                 versions[library] = importlib.metadata.version(library)
         make_folder(self.path)
         write_json(self._versions_path, versions)
-        write_atomically(self.config_path, [yaml_text.encode()])  # Last, as this is what makes it a run.
+
+    def write_config(self, yaml_text: str) -> None:
+        self.write_versions()
+        write_atomically(self.config_path, [yaml_text.encode()])
 
     def metrics(self) -> list[Row]:
         return read_rows(self.metrics_path)
@@ -156,7 +185,7 @@ class RunFolder:
     def delete_checkpoint(self, step: int | str) -> None:
         self.require_ours()
         fresh(self.checkpoint_path(step) / MARKER).unlink(missing_ok=True)
-        self.checkpoint_path(step).rmtree(missing_ok=True)
+        _delete_our_files(self.checkpoint_path(step))
 
     def set_checkpoint_aside(self, step: int, label: str) -> Path | None:
         """Moves it to `STEP.LABEL-SUFFIX`, out of the next save's way. None if nothing is left of it."""
@@ -181,7 +210,7 @@ class RunFolder:
             if not committed and (child / ORBAX_MARKER).exists():
                 set_aside.append(self.set_checkpoint_aside(step, "unmarked"))
             else:
-                child.rmtree()
+                _delete_our_files(child)
         return set_aside
 
 
@@ -199,6 +228,17 @@ def find_checkpoint(text: str | os.PathLike[str]) -> tuple[RunFolder, int]:
         kept = ", ".join(map(str, steps))
         raise InputError(f"{folder.path} has no checkpoint of step {step}. Choose a kept step: {kept}.")
     return folder, steps[-1] if step is None else step
+
+
+def _delete_our_files(checkpoint: Path) -> None:
+    """Notes or exports that a user has put beside them stay, and with them the folder."""
+    for path in children(checkpoint):
+        if _IN_A_CHECKPOINT.fullmatch(path.name) and path.is_dir():
+            path.rmtree()
+        elif _IN_A_CHECKPOINT.fullmatch(path.name):
+            path.unlink(missing_ok=True)
+    if not children(checkpoint) and checkpoint.is_dir():
+        checkpoint.rmtree(missing_ok=True)
 
 
 def _step(path: Path) -> int | None:

@@ -16,6 +16,7 @@ from typing import Any, Self
 import psutil
 
 from ..common.errors import Exit, InputError
+from ..common.paths import same_folder
 from ..common.storage import children, create_exclusively, fresh, make_folder, write_atomically
 from .folder import RunFolder, TakenOver
 
@@ -36,7 +37,7 @@ class RunLock:
             self._number = wait_until_free(folder, patience) + 1
             self._path = folder.claims_path / str(self._number)
             with contextlib.suppress(FileExistsError):
-                create_exclusively(self._path, _holder())
+                create_exclusively(self._path, _holder(folder))
                 break
         self._released = threading.Event()
         self._renewing = threading.Thread(target=self._renew, name="lock", daemon=True)
@@ -67,7 +68,7 @@ class RunLock:
         while not self._released.wait(RENEW_SECONDS):
             with contextlib.suppress(Exception):  # Failing storage is a save's to report.
                 self.check()
-                write_atomically(self._path, [_holder()])
+                write_atomically(self._path, [_holder(self._folder)])
 
 
 def wait_until_free(folder: RunFolder, patience: float = 0) -> int:
@@ -76,7 +77,8 @@ def wait_until_free(folder: RunFolder, patience: float = 0) -> int:
     while number := max(_numbers(folder), default=0):
         holder = _read(folder, number)
         if holder.get("host") == socket.gethostname():
-            if living_process(holder["pid"], holder["born"]):
+            copied = not same_folder(holder.get("folder", folder.path), folder.path)
+            if living_process(holder["pid"], holder["born"]) and not copied:
                 raise _refusal(folder, holder)
             break
         if seen and holder and holder != seen and time.monotonic() > give_up_at:
@@ -96,9 +98,9 @@ def is_held(folder: RunFolder) -> bool:
     return False
 
 
-def _holder() -> bytes:
+def _holder(folder: RunFolder) -> bytes:
     here = {"host": socket.gethostname(), "pid": os.getpid(), "born": psutil.Process().create_time()}
-    return json.dumps(here | {"time": time.time()}).encode()
+    return json.dumps(here | {"time": time.time(), "folder": str(folder.path)}).encode()
 
 
 def living_process(pid: int, born: float) -> psutil.Process | None:

@@ -1,12 +1,13 @@
 """`launch.json`: how to find a run's latest job again."""
 
+import contextlib
 import hashlib
 import json
 import os
 from dataclasses import dataclass
 
 from ..common.errors import InputError
-from ..common.paths import Path, is_remote, user_cache
+from ..common.paths import Path, is_remote, same_folder, user_cache
 from ..common.storage import fresh, make_folder, write_json
 from ..journal import RunFolder
 from . import launcher_class
@@ -33,6 +34,7 @@ class Launch:
             "settings": settings,
             "handle": self.handle,
             "time": self.time,
+            "path": str(path),
         }
         make_folder(path.parent)
         write_json(path, record)
@@ -47,12 +49,24 @@ def place_for_record(folder: RunFolder, launcher: Launcher) -> Path:
 
 
 def load_launch(folder: RunFolder) -> Launch | None:
-    found = [_read(path) for path in (folder.launch_path, _stand_in(folder)) if fresh(path).exists()]
+    found = [
+        _read(path)
+        for path in (folder.launch_path, _stand_in(folder))
+        if fresh(path).exists() and not _is_copy(path)
+    ]
     return max(found, key=lambda launch: launch.time, default=None)
 
 
 def _stand_in(folder: RunFolder) -> Path:
     return user_cache() / "launches" / f"{hashlib.sha256(os.fsencode(folder.path)).hexdigest()[:16]}.json"
+
+
+def _is_copy(path: Path) -> bool:
+    """Then the job that it names is the original's. Where that is gone, or mounted elsewhere, nothing tells."""
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        original = Path(json.loads(path.read_bytes())["path"])
+        return not same_folder(original, path) and original.exists()
+    return False
 
 
 def _read(path: Path) -> Launch:

@@ -4,7 +4,7 @@ from typing import Any
 
 import yaml
 
-from ..common.errors import Exit
+from ..common.errors import Exit, InputError
 from ..journal import RunFolder
 from ..journal.endings import STATE_BY_LAST_EVENT
 from ..journal.faults import first_fault
@@ -30,7 +30,7 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
     last = metrics[-1] if metrics else {}
     stop = events[-1]["step"] if events and events[-1]["event"] in ("stop", "end") else 0
     step, goodput = max(last.get("step", 0), stop), read_goodput(folder) or {}
-    steps = yaml.safe_load(folder.config_path.read_bytes())["run"]["steps"] if folder.holds_run() else None
+    steps = _steps(folder) if folder.holds_run() else None
     return {
         "state": state,
         "detail": detail,
@@ -47,6 +47,15 @@ def run_status(folder: RunFolder) -> dict[str, Any]:
         "slow_hosts": goodput.get("slow_hosts", []),
         "fault": fault and fault._asdict(),
     }
+
+
+def _steps(folder: RunFolder) -> int:
+    try:
+        return int(yaml.safe_load(folder.config_path.read_bytes())["run"]["steps"])
+    except (yaml.YAMLError, KeyError, TypeError, ValueError):
+        raise InputError(
+            f"{folder.path} holds no run: its config.yaml is not meshrun's. Name the folder that run.dir named."
+        ) from None
 
 
 def _state(launch: Launch | None, events: list[dict[str, Any]]) -> tuple[str, str]:

@@ -1,6 +1,9 @@
 """What a person is told while a run goes on."""
 
+import contextlib
+import io
 import sys
+from typing import Any
 
 from tqdm import tqdm
 
@@ -11,10 +14,25 @@ def say(text: str) -> None:
     if not hosts.is_leader():
         return
     # One write, as several threads speak. A notebook shows stderr in red.
-    if sys.stderr.isatty():
-        tqdm.write(f"{text}\n", sys.stderr, end="")  # Above the live line.
-    else:
-        print(f"{text}\n", end="", file=sys.stdout if in_notebook() else sys.stderr, flush=True)
+    with unheard():
+        if sys.stderr.isatty():
+            tqdm.write(f"{text}\n", sys.stderr, end="")  # Above the live line.
+        else:
+            print(f"{text}\n", end="", file=sys.stdout if in_notebook() else sys.stderr, flush=True)
+
+
+def unheard() -> contextlib.AbstractContextManager[None]:
+    """A closed pipe, terminal or file, or a full log disk, is no reason to stop."""
+    return contextlib.suppress(OSError, ValueError)
+
+
+class NeverFailing(io.FileIO):
+    """A stream that drops what it cannot write. Python would otherwise raise, and at exit change the status."""
+
+    def write(self, data: Any) -> int:
+        with unheard():
+            return super().write(data)
+        return len(data)
 
 
 def in_notebook() -> bool:

@@ -14,7 +14,7 @@ from . import hosts
 
 
 class Interrupts:
-    """Turns SIGTERM, Ctrl-C and a callback's error into a request to save and stop, at one step on every host."""
+    """Turns a signal or a callback's error into a request to save and stop, at the same step on every host."""
 
     def __init__(self) -> None:
         self._requested = self._interrupted = False
@@ -23,6 +23,8 @@ class Interrupts:
     def __enter__(self) -> Self:
         # Among several hosts SIGTERM belongs to JAX's preemption service, which picks the step for all.
         numbers = [signal.SIGINT] if hosts.several() else [signal.SIGINT, signal.SIGTERM]
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+            numbers.append(signal.SIGHUP)
         self._previous = {
             number: signal.signal(number, self._receive) for number in numbers if on_main_thread()
         }

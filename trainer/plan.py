@@ -15,11 +15,10 @@ from ..common.errors import InputError
 from ..common.paths import as_path
 from ..configs import RunConfig
 from ..configs.families.classifier import ClassifierConfig
-from ..configs.hub.init_from import run_behind
-from ..configs.hub.weight_files import stored_tensors
 from ..corpus import Corpus, Tokenizer, load_saved_tokenizer, load_tokenizer, open_corpus, with_labels
 from ..journal import Damaged, RunFolder
 from ..journal.trackers import check_trackers
+from .record import source_digest
 
 
 @dataclass(frozen=True)
@@ -31,18 +30,21 @@ class RunPlan:
     """The newest checkpoint that seems intact."""
     kept: list[int]
     """The checkpoints that the run folder held."""
+    source_digest: str | None
 
 
 def plan_run(config: RunConfig) -> RunPlan:
     check_trackers(config.log)
     folder = RunFolder(config.run.dir)
+    folder.check_not_foreign()
     kept, origin = folder.checkpoint_steps(), _origin(config, folder)
     resumed = origin if origin and origin.folder.path == folder.path else None
     config = _with_derived_keys(config, origin)
     if origin:
         _check_same_run(config, origin)
-    elif source := config.model.init_from:
-        _check_readable(source)
+    source = source_digest(config, origin)
+    if origin and not config.model.init_from:
+        config = config.with_keys("model", init_from=origin.config.model.init_from)
     corpus = open_corpus(config, origin and _tokenizer_of(origin, config))
     if resumed:
         _check_same_past(config, corpus, resumed)
@@ -51,7 +53,9 @@ def plan_run(config: RunConfig) -> RunPlan:
     first_length = resumed.config.optimizer.decay_steps if resumed else config.run.steps
     config = config.with_keys("optimizer", decay_steps=config.optimizer.decay_steps or first_length)
     config = config.with_keys("model", vocab_size=corpus.vocab_size)
-    return RunPlan(config.model_copy(update={"data": config.data.anchored()}), folder, corpus, origin, kept)
+    return RunPlan(
+        config.model_copy(update={"data": config.data.anchored()}), folder, corpus, origin, kept, source
+    )
 
 
 def data_of(config: RunConfig) -> tuple[RunConfig, Corpus]:
@@ -93,13 +97,6 @@ def _origin(config: RunConfig, folder: RunFolder) -> CheckpointInfo | None:
     if damage:
         raise none_is_intact(folder, damage)
     return find_info(config.run.branch_from) if config.run.branch_from else None
-
-
-def _check_readable(source: str) -> None:
-    if run_behind(source):
-        find_info(source)
-    else:
-        stored_tensors(source)
 
 
 def _check_same_run(config: RunConfig, origin: CheckpointInfo) -> None:

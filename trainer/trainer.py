@@ -1,4 +1,4 @@
-"""The training loop. Between log lines it only hands work to the devices, and never waits for them."""
+"""The training loop. Between log lines the host stays one step ahead of the devices."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -8,6 +8,7 @@ from jax.profiler import TraceAnnotation
 
 from ..checkpointing.anomalies import Anomaly, LossSpike, SilentDataCorruption
 from ..checkpointing.manager import CheckpointManager
+from ..configs.hub.init_from import KEY
 from ..journal.faults import without_secrets
 from ..journal.goodput import GoodputTracker
 from ..journal.lines import Row
@@ -29,6 +30,7 @@ from .monitor.gauges import StepTimer, usd_per_hour
 from .monitor.logger import MetricsLogger
 from .monitor.profiler import Profiler
 from .plan import RunPlan
+from .record import code_digests, record_start
 from .recovery.corruption import CorruptionCheck, blaming
 from .recovery.watchdog import Watchdog, is_ready
 from .state import TrainState
@@ -56,11 +58,12 @@ class Trainer:
         self.watchdog = start(Watchdog(config.recovery.hang_seconds, goodput, self.folder, journal))
         start(explaining_shortage(self.train_step))
         fence = lock.check if lock else lambda: None
+        provenance = code_digests(config) | ({KEY: plan.source_digest} if plan.source_digest else {})
         self.checkpoints = CheckpointManager(
-            plan.config, self.corpus, self.folder, self.train_step, journal, goodput, fence
+            plan.config, self.corpus, self.folder, self.train_step, journal, goodput, fence, provenance
         )
         services.callback(lambda: self.checkpoints.close(wait=not self.watchdog.hung))
-        self.state, self.frozen, self.compiled = self._restore_and_compile(plan)
+        self.state, self.frozen, self.compiled = self._restore_and_compile(plan, provenance)
 
         self.interrupts = Interrupts()
         self.logger = start(MetricsLogger(plan, journal, goodput, callback, self.interrupts.request_stop))
@@ -69,7 +72,7 @@ class Trainer:
         self.corruption = CorruptionCheck(
             self.train_step.state_shapes, self.checkpoints.checksummer, journal, goodput
         )
-        self.timer = StepTimer(goodput)
+        self.timer, self._last_loss = StepTimer(goodput), None
         self._go_on_from_state()
         services.callback(lambda: self.batches.close())
         start(goodput.during("steps"))
@@ -119,6 +122,9 @@ class Trainer:
             else:
                 self.state, metrics = self.compiled(self.state, batch, self.frozen)
         self.watchdog.expect(metrics["loss"])
+        # With one step queued the devices never idle, and a request to stop waits for no more than two.
+        jax.block_until_ready(self._last_loss)
+        self._last_loss = metrics["loss"]
         return metrics
 
     def _evaluate(self) -> dict[str, float]:
@@ -147,7 +153,9 @@ class Trainer:
         self.logger.rewind(self.step)
         self.timer.restart(self.step)
 
-    def _restore_and_compile(self, plan: RunPlan) -> tuple[TrainState, Params, jax.stages.Compiled]:
+    def _restore_and_compile(
+        self, plan: RunPlan, provenance: dict[str, str]
+    ) -> tuple[TrainState, Params, jax.stages.Compiled]:
         checksummer, stored = self.checkpoints.checksummer, stored_shapes(self.train_step.placements)
         with compiling_in_background() as compile:
             if plan.origin:  # A restore needs the checksums first, and a new run the step.
@@ -162,6 +170,8 @@ class Trainer:
             self.journal.event("restore", step=step, path=path)
             hint = " The run is finished; raise run.steps to extend it."
             say(f"Restored {path}.{hint if step == self.config.run.steps else ''}")
+        if hosts.is_leader():
+            record_start(self.folder, plan.config, plan.origin, provenance, step, self.journal)
         frozen = self.checkpoints.restore_frozen(plan.origin)
 
         with self.goodput.during("compile"):
@@ -176,8 +186,10 @@ class Trainer:
         if not hosts.is_leader():
             yield NoJournal()
             return
-        self.corpus.tokenizer.save(self.folder.path)
-        self.folder.write_config(plan.config.to_yaml())
+        if not self.folder.checkpoint_steps():  # Otherwise the record stays until the state is restored.
+            self.folder.write_versions()
+            self.corpus.tokenizer.save(self.folder.path)
+            self.folder.write_config(plan.config.to_yaml())
         with Journal(self.folder) as journal:
             self.goodput.carry_on(self.folder)
             finished = False

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from ...common.errors import InputError
 from ...common.paths import Path, as_path
+from ...common.run_files import CONFIG, is_run_folder
 from ..families import family_of
 from ..families.subclasses import is_stored, with_base
 from .config_json import TRAINING_KEYS, keys_from_hub
@@ -23,7 +24,8 @@ type Tree = dict[str, Any]
 def run_behind(name: str) -> Path | None:
     """The run folder, if the name is `RUN` or `RUN/checkpoints/STEP`."""
     path = as_path(re.sub(r"/checkpoints/\d+/*$", "", name))
-    return path if (path / "config.yaml").exists() and not (path / "config.json").exists() else None
+    ours = (path / CONFIG).exists() and (is_run_folder(path) or any(path.glob("checkpoints/*/meshrun.json")))
+    return path if ours and not (path / "config.json").exists() else None
 
 
 def forget_shape(tree: Tree) -> None:
@@ -85,7 +87,7 @@ def _from_own_run(tree: Tree, name: str) -> tuple[Tree, str] | None:
 
 
 def _stored(run: Path) -> Tree:
-    return yaml.safe_load((run / "config.yaml").read_bytes())
+    return yaml.safe_load((run / CONFIG).read_bytes())
 
 
 def _shape(stored: Tree) -> Tree:

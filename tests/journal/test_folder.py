@@ -19,8 +19,8 @@ def folder(tmp_path):
 
 def save(folder, name, commit=True):
     path = folder.path / "checkpoints" / str(name)
-    path.mkdir(parents=True)
-    (path / "weights").write_text(f"of {name}")
+    (path / "d").mkdir(parents=True)
+    (path / "d/weights").write_text(f"of {name}")
     (path / ORBAX_MARKER).touch()
     if commit:
         folder.commit_checkpoint(name, {"tokens": name * 16})
@@ -74,7 +74,7 @@ def test_what_may_be_the_only_copy_is_set_aside(folder):
     for _ in range(2):
         save(folder, 4, commit=False)
         (aside,) = folder.clear_unfinished_checkpoints()
-        assert (aside / "weights").read_text() == "of 4"
+        assert (aside / "d/weights").read_text() == "of 4"
         assert not folder.checkpoint_path(4).exists()
     assert len(names(folder.path / "checkpoints")) == 2
 

@@ -9,7 +9,7 @@ from ...journal.goodput import GoodputTracker
 from ...journal.lines import Row
 from ...journal.trackers import Trackers
 from ...runtime import hosts
-from ...runtime.console import in_notebook, say
+from ...runtime.console import in_notebook, say, unheard
 from ..plan import RunPlan
 from .cell import Cell
 from .gauges import Gauges
@@ -46,7 +46,8 @@ class MetricsLogger(contextlib.ExitStack):
         self._journal.metrics(row)
         if self._trackers:
             self._trackers.metrics(row)
-        self._screen.show(row)
+        with unheard():
+            self._screen.show(row)
         if self._callback and not self.callback_error:
             try:
                 self._callback(dict(row))
@@ -59,4 +60,7 @@ def _screen(plan: RunPlan) -> Lines:
     steps = plan.config.run.steps
     if hosts.is_leader() and in_notebook():
         return Cell(steps, plan.folder)
-    return LiveLine(steps) if hosts.is_leader() and sys.stderr.isatty() else Lines(steps)
+    with unheard():
+        if hosts.is_leader() and sys.stderr.isatty():
+            return LiveLine(steps)
+    return Lines(steps)

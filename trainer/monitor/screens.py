@@ -6,7 +6,7 @@ import sys
 from tqdm import tqdm
 
 from ...journal.lines import Row
-from ...runtime.console import say
+from ...runtime.console import say, unheard
 
 
 class Lines:
@@ -43,7 +43,8 @@ class LiveLine(Lines):
 
     def close(self) -> None:
         if self._bar is not None:
-            self._bar.close()
+            with unheard():
+                self._bar.close()
 
 
 def progress_line(row: Row, steps: int, brief: bool = False) -> str:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax.numpy as jnp
 import optax
 
 from ...common.errors import InputError
@@ -26,7 +27,8 @@ def make_schedule(config: OptimizerConfig, run_steps: int) -> optax.Schedule:
             fall = min(max(round(config.cooldown * end), 1), span)
             after = optax.linear_schedule(peak, floor, fall, transition_begin=span - fall)
     warmup = optax.linear_schedule(0, peak, max(config.warmup_steps, 1))
-    return optax.join_schedules([warmup, after], [config.warmup_steps])
+    joined = optax.join_schedules([warmup, after], [config.warmup_steps])
+    return lambda step: jnp.maximum(joined(step), 0)  # Rounding would take a fall to 0 just below it.
 
 
 def _custom_schedule(config: OptimizerConfig) -> Any:

@@ -18,7 +18,7 @@ from ...journal import Journal, RunFolder
 from ...journal.faults import record_fault
 from ...journal.goodput import GoodputTracker
 from ...runtime import hosts
-from ...runtime.console import in_notebook
+from ...runtime.console import in_notebook, unheard
 from ...runtime.signals import on_main_thread, raising_in_main_thread
 from .peers import Peers, Position, culprit
 
@@ -127,7 +127,8 @@ class Watchdog:
         return Position(hosts.name(), self.step, self._goodput.activity, stalled, time.monotonic())
 
     def _sound_the_alarm(self, reason: str) -> None:
-        print(f"meshrun: the job {reason}. The stacks of {hosts.name()}:", file=sys.stderr, flush=True)
+        with unheard():
+            print(f"meshrun: the job {reason}. The stacks of {hosts.name()}:", file=sys.stderr, flush=True)
         faulthandler.dump_traceback(_STDERR)
         if in_notebook():  # Nothing would start it again, and its user would lose the rest.
             return
@@ -138,7 +139,8 @@ class Watchdog:
         suspect = culprit(positions)
         doing = "silent" if suspect.activity == "silent" else _DOING.get(suspect.activity, "starting")
         message = f"The job {reason}: {suspect.host} is {doing}, at step {suspect.step}."
-        print(f"meshrun: {message}", file=sys.stderr, flush=True)
+        with unheard():
+            print(f"meshrun: {message}", file=sys.stderr, flush=True)
         if hosts.is_leader():
             self._journal.event("hang", host=suspect.host, step=suspect.step, activity=suspect.activity)
             record_fault(self._folder, message)

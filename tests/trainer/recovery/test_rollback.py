@@ -58,6 +58,7 @@ def test_a_spike_is_rolled_back_and_skipped_and_the_saved_config_reproduces_the_
     (rollback,) = events(tmp_path / "run", "rollback")
     assert (rollback["at"], rollback["step"], rollback["skip_batches"]) == (44, 36, [[40, 47]])
     assert len(losses(tmp_path / "run")) == 60
+    assert len(list(tmp_path.glob("run/checkpoints/42.rolled-back-*/meshrun.json"))) == 1
 
     again = train(load_config(tmp_path / "run/config.yaml", [f"run.dir={tmp_path}/again"]))
     assert_trees_equal(again.state, state)

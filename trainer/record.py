@@ -1,0 +1,106 @@
+"""Keeps the run folder's record true: which weights the run began with, with which code, and what changed when."""
+
+import contextlib
+import hashlib
+import json
+import pathlib
+import sys
+from typing import Any
+
+from ..checkpointing.info import CheckpointInfo, find_info
+from ..common.errors import InputError
+from ..common.plugins import is_plugin_name
+from ..configs.hub.init_from import KEY, run_behind
+from ..configs.hub.weight_files import stored_tensors
+from ..configs.schema import RunConfig
+from ..journal.folder import RunFolder
+from ..journal.writer import Journal
+from ..runtime.console import say
+
+_SAMPLED_TENSORS, _SAMPLED_BYTES = 32, 1024
+_MOST_SHOWN = 200
+
+
+def source_digest(config: RunConfig, origin: CheckpointInfo | None) -> str | None:
+    """Of `model.init_from`, which a resume may name in another place, but not replace."""
+    now, then = config.model.init_from, origin and origin.config.model.init_from
+    if not origin:
+        return now and _weights_digest(now)
+    known = origin.provenance.get(KEY)
+    if not now or now == then:
+        return known
+    if then and not known:
+        with contextlib.suppress(InputError):  # With the first source gone, the user's word must do.
+            known = _weights_digest(then)
+    if not then or (known and known != _weights_digest(now)):
+        raise InputError(
+            f"Cannot go on from {origin.path}: it began from {then or 'random weights'}, and {KEY}={now} has "
+            "other weights. Undo that, or start a new run with another run.dir."
+        )
+    return known
+
+
+def code_digests(config: RunConfig) -> dict[str, str]:
+    """Of the file of each plug-in, once it is imported. What that file imports in turn is not covered."""
+    names = config.model.family, config.task.name, config.optimizer.name, config.optimizer.schedule
+    modules = (sys.modules.get(name.partition(":")[0]) for name in names if is_plugin_name(name))
+    files = {
+        module.__name__: file for module in modules if module and (file := getattr(module, "__file__", None))
+    }
+    return {
+        name: hashlib.sha256(pathlib.Path(file).read_bytes()).hexdigest()[:16] for name, file in files.items()
+    }
+
+
+def record_start(
+    folder: RunFolder,
+    config: RunConfig,
+    origin: CheckpointInfo | None,
+    provenance: dict[str, str],
+    step: int,
+    journal: Journal,
+) -> None:
+    """On the leader, once the state of that step is restored. With nothing left to train, it changes nothing."""
+    before = folder.config() if origin and origin.folder.path == folder.path else origin and origin.config
+    changes = _changed_keys(before, config) if before else {}
+    shown = ", ".join(
+        f"{key} from {old!s:.{_MOST_SHOWN}} to {new!s:.{_MOST_SHOWN}}" for key, (old, new) in changes.items()
+    )
+    if step == config.run.steps:
+        if changes.keys() - {"run.steps"}:
+            say(f"No step is left to train, so config.yaml stays as it was, without these changes: {shown}.")
+        return
+    folder.write_config(config.to_yaml())
+    if changes:
+        journal.event("config_changed", step=step, keys=changes)
+        say(f"After step {step}, changing {shown}.")
+    then = origin.provenance if origin else {}
+    if edited := [name for name, digest in provenance.items() if then.get(name, digest) != digest]:
+        journal.event("code_changed", step=step, modules=edited)
+        say(f"The code of {', '.join(edited)} has changed since step {step} was saved.")
+    end, optimizer = config.optimizer.decay_steps or config.run.steps, config.optimizer
+    if end <= step and optimizer.schedule in ("cosine", "linear", "wsd"):
+        say(
+            f"The schedule ended at optimizer.decay_steps={end}, so the rate stays at optimizer.min_lr="
+            f"{optimizer.min_lr:g}. To decay up to the last step, set optimizer.decay_steps={config.run.steps}."
+        )
+
+
+def _changed_keys(before: RunConfig, after: RunConfig) -> dict[str, tuple[Any, Any]]:
+    old, new = (each.to_keys() | {"mesh": str(each.mesh)} for each in (before, after))
+    keys = (key for key in old | new if not key.startswith(("mesh.", "run.dir", "run.branch_from")))
+    return {key: (old.get(key), new.get(key)) for key in keys if old.get(key) != new.get(key)}
+
+
+def _weights_digest(name: str) -> str:
+    if run_behind(name):
+        return hashlib.sha256(json.dumps(find_info(name).checksums, sort_keys=True).encode()).hexdigest()[:16]
+    # Training changes a matrix all over, so a little of a few dozen tells two models apart.
+    digest, tensors = hashlib.sha256(), [tensor for _, tensor in sorted(stored_tensors(name).items())]
+    matrices = [tensor for tensor in tensors if len(tensor.shape) > 1]
+    # An odd stride meets every kind of matrix in a block.
+    for tensor in matrices[:: len(matrices) // _SAMPLED_TENSORS | 1]:
+        with tensor.file.open("rb") as stream:
+            stream.seek(tensor.start)
+            digest.update(stream.read(min(tensor.stop - tensor.start, _SAMPLED_BYTES)))
+    return digest.hexdigest()[:16]
