@@ -10,7 +10,16 @@ from .storage import fresh
 
 CONFIG, VERSIONS, LAUNCH = "config.yaml", "versions.json", "launch.json"
 # A launcher may write these before the run has started.
-BEFORE_THE_START = (LAUNCH, "events.jsonl", "events.segments", "agents", "claims", "faults", "compiled")
+BEFORE_THE_START = (
+    LAUNCH,
+    "tpu.json",
+    "events.jsonl",
+    "events.segments",
+    "agents",
+    "claims",
+    "faults",
+    "compiled",
+)
 OF_A_RUN = (
     *(CONFIG, VERSIONS, "tokenizer.json", "tokenizer_config.json", "metrics.jsonl", "metrics.segments"),
     *("goodput.json", "checkpoints", "frozen", "profiles", "tensorboard", "wandb-id.txt"),

@@ -27,7 +27,8 @@ def source_digest(config: RunConfig, origin: CheckpointInfo | None) -> str | Non
     if not origin:
         return now and _weights_digest(now)
     known = origin.provenance.get(KEY)
-    if not now or now == then:
+    # A branch may name its parent as the source too, for the shape that comes with that.
+    if not now or now == then or run_behind(now) == origin.folder.path:
         return known
     if then and not known:
         with contextlib.suppress(InputError):  # With the first source gone, the user's word must do.

@@ -163,6 +163,10 @@ def test_a_source_may_move_but_not_change(tmp_path):
 
     train(from_(base))
     assert plan_run(from_(base.rename(tmp_path / "moved"))).origin.step == 1
+    branch = from_(tmp_path / "run").with_keys(
+        "run", dir=str(tmp_path / "branch"), branch_from=str(tmp_path / "run")
+    )
+    assert plan_run(branch).origin.step == 1
     with pytest.raises(
         InputError, match=r"it began from .*base, and model\.init_from=.*gradients has other weights"
     ):
