@@ -19,6 +19,7 @@ def bytes_on_devices():
 
 
 @pytest.mark.parametrize("mesh", ["{fsdp: 2}", "{stage: 2}"])
+@pytest.mark.integration
 def test_a_save_adds_at_most_two_arrays_to_the_devices(mesh, monkeypatch):
     ours, fetched, seen = step_of(*DEEP, f"mesh={mesh}", devices=2), placement.fetched, []
     state = ours.initialise()

@@ -22,6 +22,7 @@ from meshrun.launch.local import Local
 from meshrun.launch.record import Launch, load_launch
 from meshrun.trainer import train
 from meshrun.trainer.plan import plan_run
+from meshrun.trainer.record import source_digest
 from meshrun.trainer.run import Stopped
 from meshrun.trainer.trainer import Trainer
 from tests.support import (
@@ -154,6 +155,7 @@ def test_the_record_changes_only_with_training_and_says_when(tmp_path, capsys):
     assert "After step 6, changing run.steps from 6 to 7, optimizer.clip_norm" in capsys.readouterr().err
 
 
+@pytest.mark.integration
 def test_a_source_may_move_but_not_change(tmp_path):
     base = shutil.copytree(REFERENCES / "gpt2", tmp_path / "base")
 
@@ -163,10 +165,9 @@ def test_a_source_may_move_but_not_change(tmp_path):
 
     train(from_(base))
     assert plan_run(from_(base.rename(tmp_path / "moved"))).origin.step == 1
-    branch = from_(tmp_path / "run").with_keys(
-        "run", dir=str(tmp_path / "branch"), branch_from=str(tmp_path / "run")
-    )
-    assert plan_run(branch).origin.step == 1
+    parent = load_info(RunFolder(tmp_path / "run"), 1)
+    branch = parent.config.with_keys("model", init_from=str(tmp_path / "run"))
+    assert source_digest(branch, parent) == parent.provenance["model.init_from"]
     with pytest.raises(
         InputError, match=r"it began from .*base, and model\.init_from=.*gradients has other weights"
     ):
@@ -302,5 +303,6 @@ def live_through(seed, root):
 @pytest.mark.parametrize(
     "seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 200))]
 )
+@pytest.mark.integration
 def test_any_order_of_everyday_acts_loses_nothing(seed, tmp_path):
     live_through(seed, tmp_path)

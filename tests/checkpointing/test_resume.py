@@ -64,6 +64,7 @@ def test_a_resumed_run_is_bitwise_the_unbroken_one_even_if_the_data_moved(world,
     assert metrics[5]["lr"] == pytest.approx(0.0005)
 
 
+@pytest.mark.integration
 def test_another_mesh_carries_on_from_before_an_unfinished_save(world, stopped, tmp_path):
     (tmp_path / "run/checkpoints/5/meshrun.json").unlink()
     (tmp_path / "run/checkpoints/6").mkdir()

@@ -28,12 +28,14 @@ def trained(tmp_path_factory):
     return root
 
 
+@pytest.mark.integration
 def test_eval_agrees_with_training_on_other_devices(trained, call):
     result = json.loads(call("eval", trained / "run", "--json"))
     assert result["loss"] == pytest.approx(rows(trained / "run/metrics.jsonl")[-1]["eval_loss"], rel=1e-4)
     assert result["tokens"] == 299
 
 
+@pytest.mark.integration
 def test_eval_takes_named_sets_and_a_step(trained, call):
     sets = f"data.eval={{known: {trained}/alphabet.txt, new: {trained}/other.jsonl}}"
     result = json.loads(call("eval", trained / "run/checkpoints/20", "--json", sets))
@@ -41,6 +43,7 @@ def test_eval_takes_named_sets_and_a_step(trained, call):
     assert result["sets"]["known"]["loss"] < result["loss"] < result["sets"]["new"]["loss"]
 
 
+@pytest.mark.integration
 def test_sample_prints_the_continuation_alone(trained, call):
     text = call("sample", trained / "run", "--prompt", "abc", "--max-tokens", 25, "--temperature", 0)
     assert text == ("abcdefghij" * 3)[3:28] + "\n"

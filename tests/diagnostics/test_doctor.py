@@ -61,6 +61,7 @@ def test_a_healthy_machine_passes_and_keeps_no_trace(tmp_path):
     assert os.listdir(tmp_path) == ["text.jsonl"]
 
 
+@pytest.mark.integration
 def test_a_slow_device_is_named(doctor, monkeypatch):
     spoil(monkeypatch, "multiply", 1, lambda c: time.sleep(0.15) or c)
     (slow,) = json.loads(doctor("--json", status=1))["problems"]
@@ -83,6 +84,7 @@ def test_the_reference_is_exact_in_the_types_and_at_the_depth_that_accelerators_
     assert devices._is_product(np.asarray(product), a, b.T)
 
 
+@pytest.mark.integration
 def test_a_passing_hiccup_is_forgiven(doctor, monkeypatch):
     delays = [0.15] * 5
     spoil(monkeypatch, "multiply", 1, lambda c: time.sleep(delays.pop() if delays else 0) or c)

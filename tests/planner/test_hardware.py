@@ -73,6 +73,7 @@ def test_a_bad_file_gets_one_message(refusal, tmp_path, text, message):
     assert message in refusal(*TINY, "--on", "fpga:1", "--hardware", tmp_path / "chips.yaml")
 
 
+@pytest.mark.integration
 def test_a_pilot_run_makes_the_plan_match_it(plan, refusal, laptop, tmp_path):
     run = tmp_path / "pilot"
     train(tiny(f"run.dir={run}"))

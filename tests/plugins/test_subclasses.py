@@ -113,6 +113,7 @@ def test_a_stored_config_can_be_given_a_variant(tmp_path):
     assert load_config(tmp_path / "config.yaml", [RELU]).model.base == "llama"
 
 
+@pytest.mark.integration
 def test_the_example_starts_from_llama_and_trains_samples_plans_and_exports(tmp_path, capsys):
     assert len((ROOT / "examples/relu_llama.py").read_text().splitlines()) < 20
     (tmp_path / "mine.yaml").write_text("extends: quickstart\nmodel: {family: 'relu_llama:ReluLlama'}")
@@ -133,6 +134,7 @@ def test_the_example_starts_from_llama_and_trains_samples_plans_and_exports(tmp_
     )
 
 
+@pytest.mark.integration
 def test_one_with_other_weights_takes_those_that_fit_and_is_not_exported(tmp_path, capsys):
     keys = FLAX, f"model.init_from={LLAMA}", "data={train: synthetic, seq_len: 8}", "run={dir: run, steps: 1}"
     state, _ = train(load_config("quickstart", [*keys, "optimizer.lr=0"]))

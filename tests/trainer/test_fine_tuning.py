@@ -29,6 +29,8 @@ from tests.support import (
     write_records,
 )
 
+pytestmark = pytest.mark.integration
+
 TOKENS = np.load(REFERENCES / "gpt2/expected.npz")["inputs"]
 
 
@@ -154,7 +156,6 @@ def test_a_task_that_does_not_suit_the_model_is_refused():
         load_config("quickstart", ["model.family=bert", "task.name=sft"])
 
 
-@pytest.mark.integration
 def test_the_example_of_a_users_own_model_and_task_learns_on_a_mesh(tmp_path):
     rng = np.random.default_rng(0)
     for number in range(40):

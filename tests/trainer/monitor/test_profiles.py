@@ -19,6 +19,7 @@ from tests.support import MESHRUN, TINY, events, rows, scalar, step_of, tiny, wa
 PROFILED = ["run.steps=6", "log.profile=[3, 5]", "log.every=6"]
 
 
+@pytest.mark.integration
 def test_a_trace_has_the_steps_their_scopes_the_waits_and_the_pauses(tmp_path, capsys):
     keys = "recovery.check_every=4", f"run.dir={tmp_path}"
     train(tiny(*PROFILED, *keys))
