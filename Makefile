@@ -15,7 +15,7 @@ test: lint
 	$(OFFLINE) $(BIN)/pytest -q -rfEs -n 2
 
 test-integration: .venv/installed-dev
-	$(OFFLINE) $(BIN)/pytest -q -rfEs -n 2 -m "integration and not slow and not cluster"
+	$(OFFLINE) $(BIN)/pytest -q -rfEs -n 2 -m "integration and not slow and not cluster and not hub"
 
 test-all: lint
 	$(OFFLINE) $(BIN)/pytest -q -n 2 -m "not cluster and not hub and not chips"
