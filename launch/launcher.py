@@ -18,6 +18,16 @@ class Progress(NamedTuple):
     """Why it waits, or which host ended it and how."""
 
 
+class Accelerators(NamedTuple):
+    """What a job asks its scheduler for."""
+
+    wanted: bool
+    chip: str | None = None
+    """The planner's name for it, where the settings tell."""
+    flag: str = ""
+    """How to ask for some, such as `--gpus 8`."""
+
+
 class Launcher[S: Section](ABC):
     """Each field of `Settings` is both a key in the site file and a flag; the docstrings are their help."""
 
@@ -38,6 +48,15 @@ class Launcher[S: Section](ABC):
     def devices(self) -> int | None:
         """Of all processes together, where the settings tell."""
         return None
+
+    @property
+    def accelerators(self) -> Accelerators | None:
+        """None where the job takes whatever its hosts have."""
+        return None
+
+    def hosts_see(self, path: str) -> bool:
+        """Whether an absolute local path can mean something on the hosts."""
+        return self.sees_local_files
 
     @property
     def group(self) -> int | None:
