@@ -38,7 +38,11 @@ def add_to(commands: Commands) -> None:
         parser.add_argument("--wait", action="store_true", help="follow the job, and exit with its status")
         parser.add_argument("--doctor", action="store_true", help="run `meshrun doctor`, not `train`")
         parser.add_argument(
-            "--max-restarts", type=at_least(0), default=3, metavar="N", help="without a new checkpoint"
+            "--max-restarts",
+            type=at_least(0),
+            default=launcher.default_restarts,
+            metavar="N",
+            help="how many failures to start again after; %(default)s by default",
         )
         parser.add_argument(
             "--min-processes", type=at_least(1), metavar="N", help="go on with so few if hosts are lost"

@@ -36,6 +36,8 @@ class Launcher[S: Section](ABC):
     """Of meshrun, which the hosts always need."""
     sees_local_files: ClassVar[bool] = True
     """Whether a local path means the same on the hosts, so that data and run folder can be checked here."""
+    default_restarts: ClassVar[int] = 3
+    """For `--max-restarts`."""
 
     def __init__(self, settings: S) -> None:
         self.settings = settings
