@@ -15,6 +15,14 @@ from ..configs.messages import first_problem, suggest
 from ..configs.section import Section, Size
 
 MOST_CHIPS = 999_999
+# How Google's accelerator types, such as v5p-128, spell each TPU, and how many they count for one chip.
+ACCELERATOR_TYPES = {
+    "v4": ("v4", 2),
+    "v5e": ("v5litepod", 1),
+    "v5p": ("v5p", 2),
+    "v6e": ("v6e", 1),
+    "7x": ("tpu7x", 2),
+}
 
 # Bounded, so that no product of figures overflows.
 Figure = Annotated[float, Field(ge=1e-6, le=1e12)]
@@ -148,12 +156,26 @@ def catalogue_with(file: str) -> Catalogue:
 
 
 def parse_on(text: str, count_is_optional: bool = False) -> tuple[str, int]:
+    """A chip's name and how many chips, from `v5p:64` or from Google's `v5p-128`."""
+    if found := _accelerator_type(text):
+        return found
     match = re.fullmatch(r"([^:]+)(?::([1-9]\d{0,5}))?", text)
     if not match or not (match[2] or count_is_optional):
         raise InputError(
             f"--on {text}: write a chip and how many of them, up to {MOST_CHIPS:,}, such as h100:512 or v5e:256."
         )
     return match[1], int(match[2] or MOST_CHIPS)
+
+
+def _accelerator_type(text: str) -> tuple[str, int] | None:
+    for chip, (name, cores) in ACCELERATOR_TYPES.items():
+        if match := re.fullmatch(rf"(?:tpu-?)?(?:{chip}|{name})-([1-9]\d{{0,5}})", text.lower()):
+            if int(match[1]) % cores:
+                raise InputError(
+                    f"--on {text} counts cores, and a {chip} chip has {cores}. To count chips, write {chip}:{match[1]}."
+                )
+            return chip, int(match[1]) // cores
+    return None
 
 
 def chip_named(name: str, chips: Catalogue) -> Chip:

@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 
 from ..common.errors import InputError
-from .chips import Chip, catalogue, chip_named, parse_on
+from .chips import ACCELERATOR_TYPES, Chip, catalogue, chip_named, parse_on
 
 _FLAT = [(1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16)]
 _BELOW_A_CUBE = [(2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4)]
@@ -23,6 +23,12 @@ class TpuCluster:
         return "x".join(map(str, self.shape))
 
     @property
+    def accelerator_type(self) -> str:
+        """Google's name for one slice."""
+        name, cores = ACCELERATOR_TYPES[self.chip.name]
+        return f"{name}-{cores * math.prod(self.shape)}"
+
+    @property
     def chips(self) -> int:
         return self.slices * math.prod(self.shape)
 
@@ -31,7 +37,7 @@ class TpuCluster:
 
 
 def parse_tpus(text: str, slices: int | None = None) -> TpuCluster:
-    """`CHIP:COUNT` counts chips in all. Without `slices`, they make as few equal slices as they can."""
+    """The count is of all slices together. Without `slices`, the chips make as few equal ones as they can."""
     name, count = parse_on(text)
     if not (chip := chip_named(name, catalogue())).torus:
         tpus = ", ".join(each.name for each in catalogue().values() if each.torus)
