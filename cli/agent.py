@@ -28,6 +28,7 @@ def add_to(commands: Commands) -> None:
     parser.add_argument("--port", type=int)
     parser.add_argument("--hosts", default="")
     parser.add_argument("--on-end")
+    parser.add_argument("--on-end-delay", type=float, default=0.0)
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
 
 
@@ -44,6 +45,7 @@ def run(args: argparse.Namespace) -> int:
         join_seconds=args.join_seconds,
         silence_seconds=args.silence_seconds,
         on_end=args.on_end,
+        on_end_delay=args.on_end_delay,
     )
     board = Board(args.run_dir, os.environ["MESHRUN_LAUNCH"], patience=args.silence_seconds)
     with open(f"{args.log}.lock", "w") as lock:

@@ -44,6 +44,11 @@ def is_cause(status: int | None) -> bool:
     return status in (Exit.BAD_INPUT, -signal.SIGKILL, -signal.SIGSTOP)
 
 
+def once_stopped(status: int) -> int:
+    """A worker that dies of the signal to stop is still starting up, and has nothing to save."""
+    return Exit.START_AGAIN if status in (-signal.SIGTERM, -signal.SIGHUP) else status
+
+
 @contextlib.contextmanager
 def process_group() -> Iterator[Callable[..., Worker]]:
     """Gives `start(command, added environment, log)`. What it starts dies when the block or this process ends.
@@ -86,12 +91,19 @@ def process_group() -> Iterator[Callable[..., Worker]]:
 
 @contextlib.contextmanager
 def stop_requests() -> Iterator[list[int]]:
-    """A list that grows with each SIGINT and SIGTERM."""
+    """A list that grows with each SIGINT and SIGTERM. SIGHUP counts only alone: a shutdown sends it with SIGTERM."""
     stops: list[int] = []
-    previous = {
-        number: signal.signal(number, lambda received, _: stops.append(received))
-        for number in (signal.SIGINT, signal.SIGTERM)
-    }
+
+    def receive(number: int, _: object) -> None:
+        if stops == [signal.SIGHUP]:
+            stops[0] = number
+        elif not stops or number != signal.SIGHUP:
+            stops.append(number)
+
+    numbers = [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
+        numbers.append(signal.SIGHUP)
+    previous = {number: signal.signal(number, receive) for number in numbers}
     try:
         yield stops
     finally:

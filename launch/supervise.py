@@ -15,7 +15,16 @@ from ..common.errors import Exit
 from ..journal import RunFolder
 from ..journal.endings import how_it_ended
 from .job import Job, worker_environment
-from .processes import POLL_SECONDS, Worker, free_port, is_cause, process_group, stop_requests, wait_until
+from .processes import (
+    POLL_SECONDS,
+    Worker,
+    free_port,
+    is_cause,
+    once_stopped,
+    process_group,
+    stop_requests,
+    wait_until,
+)
 from .restarts import Restart, Tally, saved_step
 
 _BAD_INPUT_SECONDS = 5.0
@@ -38,16 +47,16 @@ def supervise(
 ) -> Exit:
     """Waits for the job, and returns its exit status. Call it from the main thread.
 
-    The first process's output shows as it comes, and another's if it is the first to fail. SIGTERM
-    or SIGINT tells the workers to save and stop, and a second one kills them. No worker is alive while
-    `on_restart` runs, so it may write to the run's journal.
+    The first process's output shows as it comes, and another's if it is the first to fail. SIGTERM,
+    SIGINT or SIGHUP tells the workers to save and stop, and a second SIGTERM or SIGINT kills them. No worker
+    is alive while `on_restart` runs, so it may write to the run's journal.
     """
     folder = RunFolder(job.run_dir)
     tally = Tally(step=saved_step(folder))
     with stop_requests() as stops:
         for attempt in itertools.count(1):
             ending = _attempt(job, command, logs, stops, lambda: tally.members(job.processes, job.restart))
-            print(ending.output, end="", file=sys.stderr, flush=True)
+            _show(ending.output)
             if ending.status in (Exit.FINISHED, Exit.BAD_INPUT):
                 return Exit(ending.status)
             if stops and ending.status == Exit.START_AGAIN:
@@ -107,7 +116,7 @@ def _echo(path: Path, start: int) -> Iterator[None]:
             last = False
             while not last:
                 last = done.wait(POLL_SECONDS)
-                print(log.read(), end="", file=sys.stderr, flush=True)
+                _show(log.read())
 
     thread = threading.Thread(target=copy)
     thread.start()
@@ -125,8 +134,7 @@ def _watch(workers: dict[int, Worker], stops: list[int], may_grow: Callable[[], 
         ended = {host: status for host, worker in workers.items() if (status := worker.status()) is not None}
         if failed := [item for item in ended.items() if item[1] not in (Exit.FINISHED, Exit.START_AGAIN)]:
             process, status = min(failed, key=lambda item: (not is_cause(item[1]), item[1] > 0))
-            # A worker that our SIGTERM kills is still starting up, and has nothing to save.
-            return process, Exit.START_AGAIN if told and status == -signal.SIGTERM else status
+            return process, once_stopped(status) if told or stops else status
         if len(ended) == len(workers):
             return max(ended.items(), key=lambda item: item[1])
         if max(len(stops), may_grow()) > told:
@@ -142,4 +150,9 @@ def _tail(log: IO[bytes], start: int) -> list[str]:
 
 
 def _say(message: str) -> None:
-    print(f"meshrun: {message}", file=sys.stderr, flush=True)
+    _show(f"meshrun: {message}\n")
+
+
+def _show(text: str) -> None:
+    with contextlib.suppress(OSError):  # The terminal may have hung up, while the workers still save.
+        print(text, end="", file=sys.stderr, flush=True)

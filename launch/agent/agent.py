@@ -6,9 +6,9 @@ agent makes don't grow with the number of hosts.
 
 import contextlib
 import os
-import signal
 import socket
 import subprocess
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,7 +16,7 @@ from pathlib import Path
 from ...common.errors import Exit
 from ...journal.faults import without_secrets
 from ..job import worker_environment
-from ..processes import Worker, free_port, process_group, stop_requests, wait_until
+from ..processes import Worker, free_port, once_stopped, process_group, stop_requests, wait_until
 from .board import HOST_LOST, Beat, Board, Orders, Outcome, WorkerReport
 from .lead import Assignment, Duty, Lead, pause
 
@@ -31,18 +31,19 @@ class Agent:
         self._orders: Orders | None = None
         self._gone: set[int] = set()
         self._worker: Worker | None = None
+        self._signals: list[int] = []
         self._leaving = self._last_out = False
 
     def run(self) -> int:
         """Returns the job's exit status once it has ended. Call it from the main thread."""
-        duties = [self._beat(), self._lead_when_due(), self._work()]
-        with stop_requests() as signals, contextlib.closing(duties[-1]):
+        duties, announced = [self._watch(), self._lead_when_due(), self._work()], False
+        with stop_requests() as self._signals, self._beating(), contextlib.closing(duties[-1]):
             while not (outcome := self.board.outcome()):
-                if signals and self.plan.restart.smaller:
+                if self._signals and self.plan.restart.smaller:
                     self._leaving = True
-                elif signals:
+                elif self._signals and not announced:
                     self.board.request_stop(f"{HOST_LOST}{self._lead.name(self.process)} was told to end.")
-                signals.clear()
+                    announced = True
                 if self._leaving and not self._worker:
                     self.board.mark_gone(self.process)
                     return Exit.START_AGAIN
@@ -52,8 +53,10 @@ class Agent:
                 # Waking at once when the worker exits dates its report well enough to tell cause from echo.
                 wait_until(self._worker_exited, self.board.poll_seconds)
         if (self._last_out or self._leader == self.process) and self.plan.on_end:
-            environment = os.environ | {"MESHRUN_STATUS": str(outcome.status)}
-            subprocess.run(["bash", "-c", self.plan.on_end], env=environment, check=False)
+            time.sleep(self.plan.on_end_delay)
+            if not self.board.hosts_are_kept():
+                environment = os.environ | {"MESHRUN_STATUS": str(outcome.status)}
+                subprocess.run(["bash", "-c", self.plan.on_end], env=environment, check=False)
         return outcome.status
 
     @property
@@ -69,14 +72,35 @@ class Agent:
                 yield next(leading, None)
             yield
 
-    def _beat(self) -> Duty[None]:
-        """Shows that this agent lives, and speaks up if the one that it watches does not."""
+    @contextlib.contextmanager
+    def _beating(self) -> Iterator[None]:
+        """Shows that this agent lives. From a thread, because any duty may wait long for the storage."""
+        done = threading.Event()
+
+        def go_on() -> None:
+            while not done.wait(self.plan.silence_seconds / _BEATS_PER_SILENCE):
+                with contextlib.suppress(Exception):  # If the storage stays away, the duties end the agent.
+                    self._beat()
+
+        self._beat()
+        threading.Thread(target=go_on, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+    def _beat(self) -> None:
+        # The margin is for the clock of whoever asks for the job's progress.
+        expires = time.time() + 3 * self.plan.silence_seconds
+        self.board.post_beat(
+            self.process, Beat(socket.gethostname(), expires, self.plan.address, free_port())
+        )
+
+    def _watch(self) -> Duty[None]:
+        """Speaks up if the next agent has fallen silent."""
         plan, seen, missed = self.plan, None, 0
         interval = plan.silence_seconds / _BEATS_PER_SILENCE
         while True:
-            # The margin is for the clock of whoever asks for the job's progress.
-            expires = time.time() + 3 * plan.silence_seconds
-            self.board.post_beat(self.process, Beat(socket.gethostname(), expires, plan.address, free_port()))
             self._gone = self.board.gone() if plan.restart.smaller else set()
             if self.process in self._gone:
                 self.board.mark_back(self.process)
@@ -128,8 +152,8 @@ class Agent:
                 worker.terminate()
                 told = True
             yield
-        # A worker that our SIGTERM kills is still starting up, and has nothing to save.
-        return Exit.START_AGAIN if told and status == -signal.SIGTERM else status
+        # A host that shuts down signals the worker itself.
+        return once_stopped(status) if told or self._signals else status
 
     def _environment(self, orders: Orders) -> dict[str, str]:
         variables = worker_environment(self.process, orders.members, orders.coordinator)

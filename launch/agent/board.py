@@ -6,24 +6,29 @@
     reports/ATTEMPT/PROCESS_STATUS_TIME   the end of a worker's log, once it has exited
     stop                                  a request to save and end
     outcome                               how the job ended
+    kept                                  the hosts are to get new agents, so these must not give them up
 
 A report's name says all that a decision needs, so one listing serves for a thousand hosts.
 """
 
 import json
 import os
+import re
 import time
 import uuid
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-from ...common.errors import Exit
+from etils.epath.backend import fsspec_backend
+
+from ...common.errors import Exit, InputError
 from ...common.paths import as_path, is_remote
 from ...common.storage import children, fresh, make_folder, write_atomically
 from ..launcher import Progress
 
 BY_USER = "Stopped on request."
 HOST_LOST = "The agent on "  # Begins the account of a host that has shut down or fallen silent.
+_REQUEST_SECONDS = 10.0
 
 
 class Beat(NamedTuple):
@@ -68,12 +73,22 @@ def new_launch() -> str:
     return time.strftime("%Y%m%d-%H%M%S-", time.gmtime()) + uuid.uuid4().hex[:6]
 
 
+def checked_launch(name: object) -> str:
+    """The name is read from run folders, which may be anyone's, and goes into paths and shell commands."""
+    if not (isinstance(name, str) and re.fullmatch(r"\w[\w.-]*", name, re.ASCII)):
+        raise InputError(
+            f"{name!r} is not the name of a launch. The run folder's record of its job is damaged: "
+            "delete it once the job has ended."
+        )
+    return name
+
+
 class Board:
     """Storage that fails is tried again for `patience` seconds: a hiccup must not end a job."""
 
     def __init__(self, run_dir: str, launch: str, patience: float = 0) -> None:
         self.run_dir, self._patience = run_dir, patience
-        self.path = as_path(run_dir) / "agents" / launch
+        self.path = as_path(run_dir) / "agents" / checked_launch(launch)
         # A bucket takes one write a second to an object, and bills each request.
         self.poll_seconds = 1.5 if is_remote(run_dir) else 0.2
 
@@ -106,6 +121,12 @@ class Board:
     def outcome(self) -> Outcome | None:
         return (found := self._read("outcome")) and Outcome(*found)
 
+    def keep_hosts(self) -> None:
+        self._write("kept", True)
+
+    def hosts_are_kept(self) -> bool:
+        return bool(self._read("kept"))
+
     def post_orders(self, orders: Orders) -> None:
         self._write("orders", orders)
 
@@ -125,7 +146,7 @@ class Board:
         self._write(f"gone/{process}", time.time())
 
     def mark_back(self, process: int) -> None:
-        self._retried(lambda: fresh(self.path / f"gone/{process}").unlink(missing_ok=True))
+        self._retried(lambda _: fresh(self.path / f"gone/{process}").unlink(missing_ok=True))
 
     def gone(self) -> set[int]:
         return set(map(int, self._names("gone")))
@@ -140,35 +161,48 @@ class Board:
         return self._read(f"reports/{attempt}/{report.name}") or ""
 
     def _names(self, folder: str) -> list[str]:
-        paths = self._retried(lambda: children(self.path / folder))
+        paths = self._retried(lambda _: children(self.path / folder))
         return [path.name for path in paths if not path.name.startswith(".")]
 
     def _read(self, name: str) -> Any:
         path = self.path / name
 
-        def read() -> Any:
+        def read(seconds: float | None) -> Any:
             try:
-                if not is_remote(path):  # NFS trusts its cache of a folder for up to a minute, unless opened.
-                    os.close(os.open(path.parent, os.O_RDONLY))
-                return json.loads(fresh(path).read_bytes())
+                if is_remote(path):  # One request. Opening the file takes three, and one is a dearer listing.
+                    return json.loads(_bucket().cat_file(str(path), timeout=seconds))
+                # NFS trusts its cache of a folder for up to a minute, unless it is opened.
+                os.close(os.open(path.parent, os.O_RDONLY))
+                return json.loads(path.read_bytes())
             except FileNotFoundError:
                 return None
 
         return self._retried(read)
 
     def _write(self, name: str, value: Any) -> None:
-        def write() -> None:
-            make_folder((self.path / name).parent)
-            write_atomically(self.path / name, [json.dumps(value).encode()])
+        path, content = self.path / name, json.dumps(value).encode()
+
+        def write(seconds: float | None) -> None:
+            if is_remote(path):
+                _bucket().pipe_file(str(path), content, timeout=seconds)
+            else:
+                make_folder(path.parent)
+                write_atomically(path, [content])
 
         self._retried(write)
 
-    def _retried[T](self, operation: Callable[[], T]) -> T:
-        deadline = time.monotonic() + self._patience
+    def _retried[T](self, operation: Callable[[float | None], T]) -> T:
+        """Gives each try a time limit. gcsfs would wait a minute: long enough to be given up for lost."""
+        deadline, seconds = time.monotonic() + self._patience, min(self._patience / 6, _REQUEST_SECONDS)
         while True:
             try:
-                return operation()
+                return operation(seconds or None)
             except Exception:  # The errors of gcsfs and google-auth share no narrower base.
                 if time.monotonic() >= deadline:
                     raise
                 time.sleep(self.poll_seconds)
+                seconds = min(2 * seconds, self._patience)  # The link may be slow, and not stalled.
+
+
+def _bucket() -> Any:
+    return fsspec_backend.fs("gs://")

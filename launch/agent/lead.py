@@ -38,6 +38,8 @@ class Assignment:
     silence_seconds: float = 60.0
     on_end: str | None = None
     """Bash that one agent runs once the job has ended, with the exit status in MESHRUN_STATUS."""
+    on_end_delay: float = 0.0
+    """Seconds before that, in which `Board.keep_hosts` calls it off."""
 
 
 class Lead:

@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Sequence
 
 from ..job import Job
+from .board import checked_launch
 from .lead import JOIN_SECONDS
 
 _CACHE = "${XDG_CACHE_HOME:-$HOME/.cache}/meshrun"
@@ -17,9 +18,9 @@ def snapshot_folder(job: Job) -> str:
     return f'"{_CACHE}/snapshots/{job.snapshot.digest}"'
 
 
-def log_file(launch: str = "$MESHRUN_LAUNCH", process: int | str = "$MESHRUN_PROCESS") -> str:
+def log_file(launch: str, process: int) -> str:
     """A bash word for the file that holds the output of a host's agent and of all its workers."""
-    return f'"{_CACHE}/logs/{launch}/{process}.log"'
+    return f'"{_CACHE}/logs/{checked_launch(launch)}/{process}.log"'
 
 
 def unpack_script(job: Job) -> str:
@@ -41,6 +42,7 @@ def agent_arguments(
     join_seconds: float = JOIN_SECONDS,
     slices: bool = False,
     on_end: str | None = None,
+    on_end_delay: float | None = None,
 ) -> list[str]:
     """For `start_script`. `Assignment` explains the options."""
     options = {
@@ -54,6 +56,7 @@ def agent_arguments(
         "port": port,
         "hosts": " ".join(hosts) or None,
         "on-end": on_end,
+        "on-end-delay": on_end_delay,
     }
     return [*(f"--{name}={value}" for name, value in options.items() if value is not None), *job.arguments]
 
@@ -64,11 +67,15 @@ def start_script(job: Job, arguments: Sequence[str]) -> str:
     The snapshot must be unpacked, and these set: MESHRUN_LAUNCH, from `new_launch` and the same on every host;
     MESHRUN_PROCESS; and MESHRUN_ADDRESS, unless the others reach the host by its name.
     """
+    # After a broken connection gcloud runs the command again, with the input used up.
+    arrived = "".join(f': "${{{name}:?did not reach this host}}"\n' for name in job.secrets)
+    # setsid stays in the login's systemd scope, where a shutdown sends SIGHUP with the SIGTERM that saves.
     return f"""\
 export MESHRUN_LAUNCH MESHRUN_PROCESS MESHRUN_ADDRESS
 while IFS= read -r -d '' secret; do export "$secret"; done
-log={log_file()}
+{arrived}log="{_CACHE}/logs/$MESHRUN_LAUNCH/$MESHRUN_PROCESS.log"
 mkdir -p "${{log%/*}}"
+trap '' HUP
 setsid --fork {start_command(job)} agent --log="$log" \\
   {" \\\n  ".join(map(shlex.quote, arguments))} \\
   </dev/null >>"$log" 2>&1

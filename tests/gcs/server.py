@@ -1,6 +1,7 @@
 """A Cloud Storage server in memory: as much of the JSON API as gcsfs, TensorStore and Orbax use.
 
-It has two buckets, `bucket` and `read-only`. `GET /writes` lists each write's object name and size.
+It has two buckets, `bucket` and `read-only`. `GET /writes` lists each write's object name and size, and
+`GET /requests` every method and address. After `POST /stall`, the next request is never answered.
 """
 
 import base64
@@ -56,9 +57,13 @@ class Storage:
         self.buckets: dict[str, dict[str, Blob]] = {"bucket": {}, "read-only": {}}
         self.uploads: list[tuple[str, str, dict, bytearray]] = []
         self.writes: list[tuple[str, int]] = []
+        self.requests: list[tuple[str, str]] = []
+        self.stall = False
+        self.settings = {"locationType": "region", "softDeletePolicy": {"retentionDurationSeconds": "604800"}}
         self.generations = itertools.count(1)
 
     def answer(self, method: str, url: str, headers, body: bytes) -> Reply:
+        self.requests.append((method, url))
         parts = urlsplit(url)
         path = [unquote(part) for part in parts.path.strip("/").split("/")]
         try:
@@ -71,9 +76,17 @@ class Storage:
         match method, path[1:] if path[0] == "download" else path:
             case "GET", ["writes"]:
                 return Reply(200, self.writes)
-            case "GET", ["storage", "v1", "b", bucket]:
+            case "GET", ["requests"]:
+                return Reply(200, self.requests[:-1])
+            case "POST", ["stall"]:
+                self.stall = True
+                return Reply(204)
+            case "GET", ["storage", "v1", "b", "read-only"]:
+                raise Refusal(403, "Permission 'storage.buckets.get' denied.")
+            case "GET" | "PATCH", ["storage", "v1", "b", bucket]:
                 self.bucket(bucket)
-                return Reply(200, {"kind": "storage#bucket", "name": bucket, "locationType": "region"})
+                self.settings |= json.loads(body or "{}")
+                return Reply(200, {"kind": "storage#bucket", "name": bucket, **self.settings})
             case "GET", ["storage", "v1", "b", bucket, "o"]:
                 return self.listing(bucket, query)
             case "GET", ["storage", "v1", "b", bucket, "o", name]:
@@ -219,6 +232,11 @@ class Handler(BaseHTTPRequestHandler):
         if len(request := self.rfile.read(length)) < length:
             return  # The client was killed, and half an upload stores nothing.
         with self.server.lock:
+            stalled, self.server.storage.stall = self.server.storage.stall, False
+        if stalled:
+            self.rfile.read()  # Until the client gives up.
+            return
+        with self.server.lock:
             status, body, headers = self.server.storage.answer(self.command, self.path, self.headers, request)
             if not isinstance(body, bytes):
                 body, headers = json.dumps(body).encode(), {"Content-Type": "application/json"}
@@ -228,4 +246,4 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
-    do_GET = do_POST = do_PUT = do_DELETE = answer
+    do_GET = do_POST = do_PUT = do_PATCH = do_DELETE = answer

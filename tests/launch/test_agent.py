@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from tests.support import rows, wait_for
 pytestmark = pytest.mark.integration
 
 AGENT = """
-import json, pathlib, sys
+import json, pathlib, sys, time
 from meshrun.launch.agent.agent import Agent
 from meshrun.launch.agent.lead import Assignment
 from meshrun.launch.agent.board import Board
@@ -28,6 +29,9 @@ process, run_dir, plan = json.loads(sys.argv[1])
 plan["restart"] = RestartPolicy(plan["restart"], first_delay=0.01, smaller=plan.pop("smaller", ()))
 board = Board(run_dir, "launch")
 board.poll_seconds = 0.02
+if stall := plan.pop("stall", 0):
+    post_orders = board.post_orders
+    board.post_orders = lambda orders: (time.sleep(stall), post_orders(orders))
 sys.exit(Agent(Assignment(**plan), board, process, pathlib.Path(f"{process}.log")).run())
 """
 PRELUDE = """
@@ -135,6 +139,19 @@ def test_a_stop_has_every_worker_save(hosts, by):
     assert hosts.end() == (75, BY_USER if by == "user" else "The agent on birch was told to end.")
     assert sorted(path.name for path in hosts.folder.glob("saved.*")) == ["saved.0", "saved.1"]
     assert hosts.restarts() == []
+
+
+def test_a_shutdown_that_kills_a_worker_as_it_starts_is_no_failure(hosts):
+    hosts.start("idle", only=[0], processes=1)
+    worker = int(hosts.read("pid.0.1"))
+    for pid in (hosts.agents[0].pid, worker):
+        os.kill(pid, signal.SIGHUP)
+    assert hosts.end() == (75, "The agent on ash was told to end.")
+
+
+def test_an_agent_that_waits_for_the_storage_is_not_silent(hosts):
+    hosts.start("true", silence_seconds=1, stall=1.5)
+    assert hosts.end() == (0, "")
 
 
 @pytest.mark.parametrize(("victim", "name"), [(0, "ash"), (1, "birch")])

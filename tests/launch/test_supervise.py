@@ -148,17 +148,18 @@ def test_status_75_waits_for_all_and_restarts_beyond_the_limit(launch):
     assert (status, out) == (0, "saved\nrestart 1 0 75 0.01\nsaved\nrestart 2 0 75 0.01\nsaved\n")
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_stopped_launcher_lets_every_worker_save(launch, tmp_path, number):
+@pytest.mark.parametrize("names", ["SIGTERM", "SIGINT", "SIGHUP", "SIGTERM SIGHUP", "SIGHUP SIGTERM"])
+def test_a_stopped_launcher_lets_every_worker_save(launch, tmp_path, names):
     code = """
-        signal.signal(signal.SIGTERM, lambda *_: (meet("saved"), sys.exit(75)))
+        signal.signal(signal.SIGTERM, lambda *_: (time.sleep(0.1), meet("saved"), sys.exit(75)))
         meet()
         os.write(1, b"ready\\n")
         time.sleep(600)
     """
     launcher = launch(code, max_restarts=3)
     assert launcher.stdout.readline() == "ready\n"
-    launcher.send_signal(number)
+    for name in names.split():
+        launcher.send_signal(signal.Signals[name])
     assert finish(launcher) == (75, "", "")
     assert len(list(tmp_path.glob("saved*"))) == 2
 
