@@ -59,6 +59,7 @@ def examine(config: RunConfig) -> Report:
     report = Report(software.survey())
     report.problems += software.mismatches(report.processes)
     report.storage = storage.survey(config)
+    report.warnings += storage.warnings(config)
     # Hosts with unlike JAXes or plug-ins would hang as they pool their devices.
     if not any(problem.startswith(("jax", "libtpu")) for problem in report.problems):
         _examine_devices(report)

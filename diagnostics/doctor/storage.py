@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 
 import numpy as np
+from etils.epath.backend import fsspec_backend
 
 from ...common.paths import Path, as_path, is_remote, user_cache
 from ...common.storage import children, fresh, make_folder, write_atomically
@@ -45,6 +46,26 @@ def survey(config: RunConfig) -> list[Storage]:
     with mine.attempting("read the data"):
         mine.data_mb_per_s = _read_data(config.data)
     return [Storage(**theirs) for theirs in hosts.gather(asdict(mine))]
+
+
+def warnings(config: RunConfig) -> list[str]:
+    """Every process calls this, and the first asks the bucket."""
+    return hosts.gather(list(_soft_delete(as_path(config.run.dir))) if hosts.is_leader() else [])[0]
+
+
+def _soft_delete(folder: Path) -> Iterator[str]:
+    if not is_remote(folder):
+        return
+    bucket = f"gs://{str(folder).split('/')[2]}"
+    try:
+        policy = fsspec_backend.fs(bucket).info(bucket).get("softDeletePolicy", {})
+    except Exception:  # A run needs no right to read its bucket's settings.
+        return
+    if seconds := int(policy.get("retentionDurationSeconds", 0)):
+        yield (
+            f"{bucket} has soft delete, so each checkpoint that the run deletes is billed for {seconds / 86_400:g} "
+            f"more days. To turn it off: gcloud storage buckets update {bucket} --clear-soft-delete"
+        )
 
 
 def _probe(folder: Path, mine: Storage) -> None:
