@@ -1,30 +1,32 @@
 """A Cloud TPU queued resource, and every gcloud command that meshrun runs on it."""
 
+import itertools
 import json
 import math
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
 from ...common.errors import InputError, RunError
 from ...planner.slices import TpuCluster, parse_tpus
 from ..processes import run_tool
+from .resource import LABEL, Resource, nodes_of, owner_of
 from .settings import TpuSettings
 
-LABEL = "meshrun"
 PROJECT = ["gcloud", "config", "get", "project"]
 STANDING = f"value(state.state,tpu.nodeSpec[0].node.labels.{LABEL})"
+NODES = "value(tpu.nodeSpec[].nodeId)"
 ADDRESS = "value(networkEndpoints[0].ipAddress)"
-# Google's name for the chip, what its slice names count for each chip, and the runtime for JAX.
-_CHIPS = {
-    "v4": ("v4", 2, "tpu-ubuntu2204-base"),
-    "v5e": ("v5litepod", 1, "v2-alpha-tpuv5-lite"),
-    "v5p": ("v5p", 2, "v2-alpha-tpuv5"),
-    "v6e": ("v6e", 1, "v2-alpha-tpuv6e"),
-    "7x": ("tpu7x", 2, "v2-alpha-tpu7-ubuntu2404"),
+_RUNTIMES = {
+    "v4": "tpu-ubuntu2204-base",
+    "v5e": "v2-alpha-tpuv5-lite",
+    "v5p": "v2-alpha-tpuv5",
+    "v6e": "v2-alpha-tpuv6e",
+    "7x": "v2-alpha-tpu7-ubuntu2404",
 }
+# gcloud sets none, and tries ten times: a dead host would hold up a deletion for twenty minutes.
+_SSH_OPTIONS = ("ConnectTimeout=15", "ServerAliveInterval=10", "ServerAliveCountMax=6")
 _TIMEOUT_SECONDS = 1800  # Deleting a large slice takes many minutes.
-
-type Resource = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -32,17 +34,11 @@ class Pod:
     settings: TpuSettings
     owner: str
     """The job's name. As a label, it marks what this run has created, and so may delete."""
-    node: str = ""
-    """What someone else's resource calls its nodes, if not by its own name."""
+    found_nodes: tuple[str, ...] = ()
 
     @property
     def cluster(self) -> TpuCluster:
         return parse_tpus(self.settings.on, self.settings.slices)
-
-    @property
-    def accelerator_type(self) -> str:
-        name, cores, _ = _CHIPS[self.cluster.chip.name]
-        return f"{name}-{cores * math.prod(self.cluster.shape)}"
 
     @property
     def workers(self) -> int:
@@ -51,10 +47,10 @@ class Pod:
         return 1 if self.cluster.chip.torus == 2 and chips <= 8 else chips // 4
 
     @property
-    def nodes(self) -> list[str]:
-        """One for each slice."""
-        name, slices = self.node or self.settings.name, self.cluster.slices
-        return [name] if slices == 1 else [f"{name}-{index}" for index in range(slices)]
+    def nodes(self) -> tuple[str, ...]:
+        """One for each slice: those that were found, or else those that `create` asks for."""
+        name, slices = self.settings.name, self.cluster.slices
+        return self.found_nodes or ((name,) if slices == 1 else tuple(f"{name}-{i}" for i in range(slices)))
 
     @property
     def hosts(self) -> list[tuple[str, int]]:
@@ -62,30 +58,32 @@ class Pod:
         return [(node, worker) for node in self.nodes for worker in range(self.workers)]
 
     def owns(self, resource: Resource) -> bool:
-        return bool(resource) and _owner(resource) == self.owner
+        return bool(resource) and owner_of(resource) == self.owner
 
     def as_found(self, resource: Resource) -> "Pod":
-        """Refuses an existing resource that the job cannot use."""
-        name, spec = self.settings.name, resource["tpu"]["nodeSpec"][0]
-        if _owner(resource) not in (None, self.owner):
+        return Pod(self.settings, self.owner, tuple(nodes_of(resource)))
+
+    def check_usable(self, resource: Resource) -> None:
+        name, cluster, nodes = self.settings.name, self.cluster, nodes_of(resource)
+        if owner_of(resource) not in (None, self.owner):
             raise InputError(
-                f"{name} belongs to the job {_owner(resource)}, which will delete it. Choose another --name."
+                f"{name} belongs to the job {owner_of(resource)}, which will delete it. Choose another --name."
             )
-        several = spec.get("multisliceParams", {})
-        found = several.get("nodeCount", 1), spec["node"].get("acceleratorType", self.accelerator_type)
-        if found != (self.cluster.slices, self.accelerator_type):
+        kinds = [kind or cluster.accelerator_type for kind in nodes.values()]
+        if kinds != [cluster.accelerator_type] * cluster.slices:
+            found = " and ".join(f"{count} x {kind}" for kind, count in Counter(kinds).items())
             raise InputError(
-                f"{name} exists as {found[0]} x {found[1]}, but --on {self.settings.on} is "
-                f"{self.cluster.slices} x {self.accelerator_type}. Change --on or --name."
+                f"{name} exists as {found}, but --on {self.settings.on} is {cluster.slices} x "
+                f"{cluster.accelerator_type}. Change --on, --slices or --name."
             )
-        return Pod(self.settings, self.owner, spec.get("nodeId") or several.get("nodeIdPrefix", ""))
 
     def create(self) -> list[str]:
-        settings, slices = self.settings, self.cluster.slices
+        settings, cluster = self.settings, self.cluster
+        shape = {"type": cluster.chip.name, "topology": settings.topology}
         flags = {
-            **({"node-id": settings.name} if slices == 1 else {"node-count": slices}),
-            "accelerator-type": self.accelerator_type,
-            "runtime-version": settings.runtime_version or _CHIPS[self.cluster.chip.name][2],
+            **({"node-id": settings.name} if cluster.slices == 1 else {"node-count": cluster.slices}),
+            **(shape if settings.topology else {"accelerator-type": cluster.accelerator_type}),
+            "runtime-version": settings.runtime_version or _RUNTIMES[cluster.chip.name],
             "labels": f"{LABEL}={self.owner}",
             "spot": settings.spot,
             "reserved": settings.reserved,
@@ -94,7 +92,9 @@ class Pod:
             "internal-ips": settings.internal_ips,
             "service-account": settings.service_account,
         }
-        return [*self._command("queued-resources create", settings.name, flags), *settings.create_flag]
+        # No other track has that --type. With IAP, a gcloud without the track had better fail before a slice bills.
+        alpha = settings.alpha or settings.iap or flags.get("type") == "v5p"
+        return [*self._command("queued-resources create", settings.name, flags, alpha), *settings.create_flag]
 
     def describe(self, form: str = "json") -> list[str]:
         return self._command("queued-resources describe", self.settings.name, {"format": form})
@@ -107,24 +107,23 @@ class Pod:
 
     def ssh(self, node: str, worker: int | str, command: str) -> list[str]:
         """One host at a time: under `--worker=all` the hosts would share one standard input among them."""
-        flags = {"worker": str(worker), "internal-ip": self.settings.internal_ips, "command": command}
-        return self._command("tpu-vm ssh", node, flags)
+        iap = self.settings.iap
+        route = {"tunnel-through-iap": True} if iap else {"internal-ip": self.settings.internal_ips}
+        words = self._command("tpu-vm ssh", node, {"worker": str(worker), **route, "command": command}, iap)
+        return [*words, *(f"--ssh-flag=-o{option}" for option in _SSH_OPTIONS)]
 
-    def _command(self, verb: str, name: str, flags: dict[str, Any]) -> list[str]:
+    def _command(self, verb: str, name: str, flags: dict[str, Any], alpha: bool = False) -> list[str]:
         flags = {"zone": self.settings.zone, "project": self.settings.project, "quiet": True, **flags}
         words = (
             f"--{flag}" if value is True else f"--{flag}={value}" for flag, value in flags.items() if value
         )
-        return ["gcloud", "compute", "tpus", *verb.split(), name, *words]
+        return ["gcloud", *(["alpha"] if alpha else []), "compute", "tpus", *verb.split(), name, *words]
 
 
-def _owner(resource: Resource) -> str | None:
-    return resource["tpu"]["nodeSpec"][0]["node"].get("labels", {}).get(LABEL)
-
-
-def gcloud(command: list[str], given: bytes = b"") -> str:
-    title, if_missing = f"`{' '.join(command[:6])}`", "Install the Google Cloud CLI, and `gcloud auth login`."
-    done = run_tool(command, _TIMEOUT_SECONDS, if_missing, title, input=given)
+def gcloud(command: list[str], given: bytes = b"", seconds: float = _TIMEOUT_SECONDS) -> str:
+    title = f"`{' '.join(itertools.takewhile(lambda word: not word.startswith('--'), command))}`"
+    if_missing = "Install the Google Cloud CLI, and `gcloud auth login`."
+    done = run_tool(command, seconds, if_missing, title, input=given)
     if done.returncode:
         raise RunError(f"{title} failed: {done.stderr.decode(errors='replace').strip()[-1000:]}")
     return done.stdout.decode(errors="replace")

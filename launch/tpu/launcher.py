@@ -3,6 +3,7 @@
 import hashlib
 import os
 import pickle
+import re
 import shlex
 import socket
 import subprocess
@@ -16,11 +17,13 @@ from ...common.paths import as_path, is_remote, user_cache
 from ...common.storage import make_folder
 from ..agent.board import BY_USER, Board, Outcome, new_launch
 from ..job import Job
-from ..launcher import Handle, Launcher, Progress
+from ..launcher import Accelerators, Handle, Launcher, Progress
 from .gcloud import PROJECT, Pod, described, gcloud
+from .resource import state_of
 from .script import launch_script
 from .settings import TpuSettings
-from .supervisor import State, keep_log, kept_log, load_state, read_log, release
+from .state import State, Ticket, load_state, ticket_of
+from .supervisor import keep_log, kept_log, read_log, release
 
 
 class Tpu(Launcher[TpuSettings]):
@@ -40,11 +43,31 @@ class Tpu(Launcher[TpuSettings]):
         return cluster.chips * cluster.chip.devices
 
     @property
+    def accelerators(self) -> Accelerators:
+        """An existing resource has the same, as `submit` refuses any other."""
+        return Accelerators(True, Pod(self.settings, "").cluster.chip.name, f"--on {self.settings.on}")
+
+    def hosts_see(self, path: str) -> bool:
+        """Only by a mount. Those of an existing resource are unknown: a dry run must not ask Google."""
+        mounts = any(re.search("^--data-disk|startup-script", flag) for flag in self.settings.create_flag)
+        return mounts and not any(map(as_path(path).is_relative_to, (as_path("~"), user_cache())))
+
+    @property
     def group(self) -> int:
         return Pod(self.settings, "").workers
 
     def check(self, job: Job) -> list[str]:
-        warnings = []
+        warnings, cluster, on = [], Pod(self.settings, "").cluster, self.settings.on
+        if cluster.chip.name == "7x":
+            warnings.append(
+                "Google supports TPU7x only through GKE and Compute Engine, and will probably refuse this "
+                f"request. Use `meshrun launch k8s --on {on}`."
+            )
+        if self.settings.slices and cluster.slices > 1 and ":" not in on:
+            warnings.append(
+                f"--on {on} counts all slices together, which makes {cluster.slices} x {cluster.accelerator_type}. "
+                f"For {cluster.slices} x {on}, write --on {cluster.chip.name}:{cluster.slices * cluster.chips}."
+            )
         if not is_remote(job.run_dir):
             warnings.append(
                 f"run.dir is {job.run_dir}, but TPU hosts share no disk and lose theirs with the slice. "
@@ -59,10 +82,10 @@ class Tpu(Launcher[TpuSettings]):
         # Fixed now: gcloud's default may change before the slice is to be deleted.
         if not (project := self.settings.project or gcloud(PROJECT).strip()):
             raise InputError("gcloud has no default project. Give --project.")
-        handle = {"run_dir": job.run_dir, "owner": job.name, "project": project, "node": ""}
-        pod = self._pod(handle)
+        ticket = Ticket(job.run_dir, job.name, project)
+        pod = self._pod(ticket)
         if resource := described(pod.describe()):
-            pod = pod.as_found(resource)
+            pod.check_usable(resource)
         what = (job.snapshot.digest, [*job.arguments], project, self.settings.zone, self.settings.name)
         digest = hashlib.sha256(repr(what).encode()).hexdigest()[:12]
 
@@ -80,10 +103,10 @@ class Tpu(Launcher[TpuSettings]):
         name, agents = new_launch(), earlier.agents if earlier and resource else ""
         state = State(name, socket.gethostname(), 0, digest, not resource or pod.owns(resource), agents)
         _detach(pod, job, state)
-        return handle | {"node": pod.node}
+        return ticket._asdict()
 
     def progress(self, handle: Handle, seconds: float) -> Progress:
-        run_dir = handle["run_dir"]
+        run_dir = ticket_of(handle).run_dir
         if not (state := load_state(run_dir)):
             return Progress("unknown", detail="tpu.json is missing from the run folder")
         if outcome := Board(run_dir, state.supervisor).outcome():
@@ -103,15 +126,17 @@ class Tpu(Launcher[TpuSettings]):
         )
 
     def logs(self, handle: Handle, process: int) -> str:
-        if not (state := load_state(handle["run_dir"])) or not state.agents:
+        ticket = ticket_of(handle)
+        if not (state := load_state(ticket.run_dir)) or not state.agents:
             return ""
         if process == 0 and kept_log(state.agents).exists():
             return kept_log(state.agents).read_text()
-        return read_log(self._pod(handle), state.agents, process)
+        return read_log(self._pod(ticket), state.agents, process)
 
     def stop(self, handle: Handle) -> None:
         """Waits until the slice is deleted, as the supervisor may be dead without anyone knowing yet."""
-        run_dir, pod, outcome = handle["run_dir"], self._pod(handle), None
+        ticket = ticket_of(handle)
+        run_dir, pod, outcome = ticket.run_dir, self._pod(ticket), None
         if state := load_state(run_dir):
             Board(run_dir, state.supervisor).request_stop()
             if state.agents:
@@ -126,10 +151,8 @@ class Tpu(Launcher[TpuSettings]):
         if state:
             Board(run_dir, state.supervisor).end(outcome or Outcome(Exit.START_AGAIN, BY_USER))
 
-    def _pod(self, handle: Handle) -> Pod:
-        return Pod(
-            self.settings.model_copy(update={"project": handle["project"]}), handle["owner"], handle["node"]
-        )
+    def _pod(self, ticket: Ticket) -> Pod:
+        return Pod(self.settings.model_copy(update={"project": ticket.project}), ticket.owner)
 
 
 def _detach(pod: Pod, job: Job, state: State) -> None:
@@ -172,4 +195,4 @@ def _ended(run_dir: str, state: State) -> bool:
 
 
 def _active(pod: Pod) -> bool:
-    return described(pod.describe()).get("state", {}).get("state") == "ACTIVE"
+    return state_of(described(pod.describe())) == "ACTIVE"

@@ -5,7 +5,7 @@ import shlex
 
 from ..agent.script import agent_arguments, start_command, start_script, unpack_script
 from ..job import Job
-from .gcloud import ADDRESS, STANDING, Pod
+from .gcloud import ADDRESS, NODES, STANDING, Pod
 
 
 def install_script(job: Job) -> str:
@@ -21,8 +21,9 @@ while IFS= read -r -d '' secret; do export "$secret"; done
 
 def agent_script(pod: Pod, job: Job) -> str:
     # The leading host lets a living supervisor act first, which could not tell this deletion from the user's.
-    on_end = f"sleep {4 * pod.settings.poll_seconds:g}; {_release(pod)}"
-    return "set -eo pipefail\n" + start_script(job, agent_arguments(job, slices=True, on_end=on_end))
+    delay = 4 * pod.settings.poll_seconds
+    arguments = agent_arguments(job, slices=True, on_end=_release(pod), on_end_delay=delay)
+    return "set -eo pipefail\n" + start_script(job, arguments)
 
 
 def launch_script(pod: Pod, job: Job, archive: str) -> str:
@@ -48,7 +49,7 @@ on_host() {{
 }}
 on_every_host() {{ # Runs $2 with the output of $1.
   local process=0 children=()
-  for node in {" ".join(pod.nodes)}; do
+  for node in $nodes; do
     address=$({address})
     for worker in {{0..{pod.workers - 1}}}; do
       "$1" | on_host "$node" "$worker" "MESHRUN_PROCESS=$process MESHRUN_ADDRESS=$address; $2" &
@@ -67,7 +68,9 @@ until state=$(standing); [[ $state == ACTIVE* ]]; do
   sleep {pod.settings.poll_seconds:g}
 done
 
-for node in {" ".join(pod.nodes)}; do on_host "$node" 0 true </dev/null; done # Hands each slice the SSH key.
+nodes=$({shlex.join(pod.describe(NODES))} | tr ';' ' ')
+[[ $nodes == *[a-z]* ]] || nodes='{" ".join(pod.nodes)}'
+for node in $nodes; do on_host "$node" 0 true </dev/null; done # Hands each slice the SSH key.
 on_every_host snapshot_and_secrets "$install"
 on_every_host secrets "MESHRUN_LAUNCH=$(date -u +%Y%m%d-%H%M%S)-$$; $start"
 trap - EXIT

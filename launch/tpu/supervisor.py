@@ -1,19 +1,18 @@
 """The detached process that creates a run's slice, replaces it when it is lost, and deletes it at the end."""
 
 import contextlib
-import json
 import pickle
+import shlex
 import socket
 import sys
 import threading
 import time
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from ...common.errors import Exit, RunError
-from ...common.paths import Path, as_path, user_cache
-from ...common.storage import fresh, write_atomically
+from ...common.errors import Exit, InputError, RunError
+from ...common.paths import Path, user_cache
 from ...journal import RunFolder
 from ...journal.faults import without_secrets
 from ..agent.board import BY_USER, HOST_LOST, Beat, Board, Outcome, new_launch
@@ -21,37 +20,24 @@ from ..agent.lead import JOIN_SECONDS
 from ..agent.script import log_file, secrets_input
 from ..job import Job
 from ..restarts import Tally, saved_step
-from .gcloud import ADDRESS, Pod, Resource, described, gcloud
+from .gcloud import ADDRESS, Pod, described, gcloud
+from .resource import Resource, failure_of, is_under_repair, state_of
 from .script import agent_script, install_script
+from .state import State, load_state
 
 _BEAT_SECONDS = 30
 _STORAGE_PATIENCE_SECONDS = 24 * 3600  # A laptop may be off the network for a night.
+_REPAIR_SECONDS = 3600
+_LOG_SECONDS = 120  # The slice bills while its log is fetched.
 _CONNECTIONS = 16  # Each gcloud takes a few hundred megabytes.
 _GONE = ("SUSPENDING", "SUSPENDED", "DELETING")
 
 
-class State(NamedTuple):
-    """`RUN/tpu.json`, which the run's latest supervisor writes."""
+class _Ending(NamedTuple):
+    """How the job ended with one set of agents, or before it had any."""
 
-    supervisor: str
-    """Names a `Board` of the supervisor's own, for its heartbeat, a request to stop, and the outcome."""
-    host: str
-    pid: int
-    job: str
-    """A digest of the code, arguments and slice."""
-    ours: bool
-    """Whether the slice is this run's to create and delete."""
-    agents: str = ""
-    """Names the `Board` of the latest agents."""
-    detail: str = ""
-
-    def save(self, run_dir: str) -> None:
-        write_atomically(as_path(run_dir) / "tpu.json", [json.dumps(self._asdict()).encode()])
-
-
-def load_state(run_dir: str) -> State | None:
-    path = fresh(as_path(run_dir) / "tpu.json")
-    return State(**json.loads(path.read_bytes())) if path.exists() else None
+    outcome: Outcome
+    lost: Literal["host", "slice", "request"] | None = None
 
 
 def kept_log(agents: str) -> Path:
@@ -59,12 +45,15 @@ def kept_log(agents: str) -> Path:
 
 
 def read_log(pod: Pod, agents: str, process: int) -> str:
-    return gcloud(pod.ssh(*pod.hosts[process], f"cat {log_file(agents, process)}"))
+    if state_of(resource := described(pod.describe())) != "ACTIVE":
+        raise RunError(f"The log was on {pod.settings.name}, which is {state_of(resource)}.")
+    host = pod.as_found(resource).hosts[process]
+    return gcloud(pod.ssh(*host, f"cat {log_file(agents, process)}"), seconds=_LOG_SECONDS)
 
 
 def keep_log(pod: Pod, agents: str) -> None:
     """Process 0's, which would go with the slice."""
-    with contextlib.suppress(RunError, OSError):
+    with contextlib.suppress(InputError, RunError, OSError):
         if agents:
             text = read_log(pod, agents, 0)
             kept_log(agents).parent.mkdir(parents=True, exist_ok=True)
@@ -80,7 +69,7 @@ def release(pod: Pod) -> bool:
     except RunError:
         resource = described(pod.describe())
         # Google refuses while a resource is on its way from one state to another.
-        if resource and resource["state"]["state"] not in ("CREATING", "PROVISIONING", *_GONE):
+        if resource and state_of(resource) not in ("CREATING", "PROVISIONING", *_GONE):
             raise
     return not described(pod.describe())
 
@@ -104,62 +93,98 @@ class Supervisor:
             # An earlier launch's, whose host 0 may be about to delete the slice under us.
             self._give_up_slice(Outcome(Exit.FAILED))
             self._note("", agents="")
-        folder, replacing = RunFolder(self.job.run_dir), False
+        folder, replacing, recovering, failed_requests = RunFolder(self.job.run_dir), False, False, 0
         tally = Tally(step=saved_step(folder))
         while True:
-            outcome, lost = self._one_slice(replacing)
-            if not lost or not self.state.ours:
+            outcome, lost = self._one_launch(replacing, recovering)
+            if not (lost == "host" or (lost and self.state.ours)):
                 return outcome
-            if tally.delay_after(0, outcome.status, self.job.restart, folder) is None:
+            if (delay := tally.delay_after(0, outcome.status, self.job.restart, folder)) is None:
                 return outcome
-            self._give_up_slice(outcome)
-            self._note(f"{outcome.detail} Asking for another slice.", agents="")
-            replacing = True
+            # Capacity is hard to get back, so only a slice that keeps losing hosts is given up.
+            if recovering := lost == "host" and (tally.failures < 2 or not self.state.ours):
+                self._board(self.state.agents).keep_hosts()
+                self._end_agents(outcome)
+                self._note(f"{outcome.detail} Starting the agents again.", agents="")
+            else:
+                self._give_up_slice(outcome)
+                self._note(f"{outcome.detail} Asking for another slice.", agents="")
+                replacing = True
+            failed_requests = failed_requests + 1 if lost == "request" else 0
+            self._pause(max(delay, self.pod.settings.poll_seconds * (2 ** min(failed_requests, 4) - 1)))
 
-    def _one_slice(self, replacing: bool) -> tuple[Outcome, bool]:
-        """How the job ended on one slice, and whether that was for the loss of the slice."""
-        name, exists, deadline = self.pod.settings.name, bool(self.state.agents), time.time() + JOIN_SECONDS
+    def _one_launch(self, replacing: bool, recovering: bool) -> _Ending:
+        exists, began = recovering or bool(self.state.agents), time.time()
         while True:
             agents = self._board(self.state.agents) if self.state.agents else None
             if stop := self.board.stop_reason():
                 if not agents:
-                    return Outcome(Exit.START_AGAIN, stop), False
+                    return _Ending(Outcome(Exit.START_AGAIN, stop))
                 agents.request_stop()
             # In this order: agents that a deletion ended must not be taken for victims of a fault.
             progress, resource = agents and agents.progress(), self._resource()
-            standing = resource.get("state", {})
-            state = standing.get("state", "deleted")
-            ended = progress and progress.status is not None and Outcome(progress.status, progress.detail)
-
-            if ended and (stop or ended.status in (Exit.FINISHED, Exit.BAD_INPUT) or ended.detail == BY_USER):
-                return ended, False
-            if stop and state != "ACTIVE":
-                return Outcome(Exit.START_AGAIN, stop), False
-            if state in _GONE and standing.get("stateInitiator") == "SERVICE":
-                return Outcome(Exit.START_AGAIN, f"{name} was preempted."), True
-            if state == "FAILED":
-                reason = standing.get("failedData", {}).get("error", {}).get("message", "")
-                return Outcome(Exit.FAILED, f"Google could not provide {name}. {reason}"), True
-            if state in _GONE or (not resource and (exists or not self.state.ours)):
-                return (agents and agents.outcome()) or Outcome(
-                    Exit.FAILED, f"Someone deleted {name}."
-                ), False
-            if ended:
-                return ended, ended.detail.startswith(HOST_LOST)
-            if agents and time.time() > deadline and not agents.beat(0):
-                return Outcome(Exit.FAILED, "The first host's agent never started."), False
+            ended = (
+                Outcome(progress.status, progress.detail)
+                if progress and progress.status is not None
+                else None
+            )
+            if ending := self._ending(ended, stop, resource, exists):
+                return ending
+            if agents and time.time() > began + JOIN_SECONDS and not agents.beat(0):
+                return _Ending(Outcome(Exit.FAILED, "The first host's agent never started."))
 
             if not resource:
                 exists = self._create(replacing)
-            elif state != "ACTIVE":
-                self._note(f"{name} is {state}")
-            elif agents:
-                self._note("")
-                self._revive(agents.gone())
-            elif self._start():
-                deadline = time.time() + JOIN_SECONDS
+            elif state_of(resource) != "ACTIVE":
+                self._note(f"{self.pod.settings.name} is {state_of(resource)}")
+            else:
+                self.pod = self.pod.as_found(resource)
+                if agents:
+                    self._note("")
+                    self._revive(agents.gone())
+                elif recovering and time.time() < began + _REPAIR_SECONDS and self._under_repair():
+                    self._note(f"waiting for Google to repair {self.pod.settings.name}")
+                else:
+                    try:
+                        began = time.time() if self._start() else began
+                    except RunError as error:
+                        if not recovering:
+                            raise
+                        return _Ending(
+                            Outcome(Exit.START_AGAIN, f"A host did not come back. {error}"), "slice"
+                        )
             exists |= bool(resource)
             time.sleep(self.pod.settings.poll_seconds)
+
+    def _ending(
+        self, ended: Outcome | None, stop: str | None, resource: Resource, exists: bool
+    ) -> _Ending | None:
+        """What the agents' outcome and the resource's state mean together. None while the job goes on."""
+        name, state, ours = self.pod.settings.name, state_of(resource), self.state.ours
+        if ended and (stop or ended.status in (Exit.FINISHED, Exit.BAD_INPUT) or ended.detail == BY_USER):
+            return _Ending(ended)
+        if stop and state != "ACTIVE":
+            return _Ending(Outcome(Exit.START_AGAIN, stop))
+        if state in _GONE and resource["state"].get("stateInitiator") == "SERVICE":
+            return _Ending(Outcome(Exit.START_AGAIN, f"{name} was preempted."), "slice")
+        if state == "FAILED":
+            reason, sold_out = failure_of(resource)
+            status = Exit.START_AGAIN if sold_out and ours else Exit.FAILED
+            return _Ending(Outcome(status, f"Google could not provide {name}. {reason}"), "request")
+        if state in _GONE or (not resource and (exists or not ours)):
+            outcome = self._board(self.state.agents).outcome() if self.state.agents else None
+            return _Ending(outcome or Outcome(Exit.FAILED, f"Someone deleted {name}."))
+        return ended and _Ending(ended, "host" if ended.detail.startswith(HOST_LOST) else None)
+
+    def _under_repair(self) -> bool:
+        with contextlib.suppress(RunError):
+            return any(is_under_repair(described(self.pod.describe_node(node))) for node in self.pod.nodes)
+        return True  # Nothing is known, which is no reason to give the slice up.
+
+    def _pause(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0 and not self.board.stop_reason():
+            time.sleep(min(left, self.pod.settings.poll_seconds))
 
     def _create(self, replacing: bool) -> bool:
         self._note(f"creating {self.pod.settings.name}")
@@ -185,9 +210,9 @@ class Supervisor:
                 self._start_agents(everyone)
                 return True
             except RunError:
-                if self._resource().get("state", {}).get("state") != "ACTIVE":
+                if state_of(self._resource()) != "ACTIVE":
                     break
-                if self.state.agents or not tries_left:  # Installing can be repeated, and starting cannot.
+                if not tries_left:  # Starting can be repeated too: a host's second agent ends at once.
                     raise
         return False
 
@@ -206,7 +231,10 @@ class Supervisor:
         pod, script = self.pod, f"MESHRUN_LAUNCH={self.state.agents}; {agent_script(self.pod, self.job)}"
         nodes = {process: pod.nodes[process // pod.workers] for process in processes}
         addresses = {node: gcloud(pod.describe_node(node, ADDRESS)).strip() for node in {*nodes.values()}}
-        scripts = {process: f"MESHRUN_ADDRESS={addresses[node]}; {script}" for process, node in nodes.items()}
+        scripts = {
+            process: f"MESHRUN_ADDRESS={shlex.quote(addresses[node])}; {script}"
+            for process, node in nodes.items()
+        }
         self._on_hosts(scripts, secrets_input(self.job))
 
     def _on_hosts(self, scripts: dict[int, str], given: bytes) -> None:
@@ -221,10 +249,13 @@ class Supervisor:
         with ThreadPoolExecutor(_CONNECTIONS) as pool:
             list(pool.map(run, scripts))
 
-    def _give_up_slice(self, outcome: Outcome) -> None:
+    def _end_agents(self, outcome: Outcome) -> None:
         if self.state.agents:  # On a slice that stays, agents must not.
             self._end(self._board(self.state.agents), outcome)
         keep_log(self.pod, self.state.agents)
+
+    def _give_up_slice(self, outcome: Outcome) -> None:
+        self._end_agents(outcome)
         detail = f"deleting {self.pod.settings.name}"
         while self.state.ours:
             self._note(detail)

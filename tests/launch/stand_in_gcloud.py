@@ -3,6 +3,8 @@
     FOLDER/NAME.json    a queued resource, as the API describes it
     FOLDER/calls        every command line so far
     FOLDER/full         while it exists, new resources wait for capacity
+    FOLDER/fail         while it exists, new resources fail with the error that it holds
+    FOLDER/maintenance  while it exists, nodes say that they are under maintenance
     FOLDER/refuse-VERB  while it exists, that verb fails with the file's text
 
 It starts hundreds of times in a test, so it imports little.
@@ -15,6 +17,7 @@ import sys
 FOLDER = os.environ.get("STAND_IN_CLOUD", "")
 # What a TPU host would have of its own. As with ssh, nothing else crosses over.
 _INHERITED = ("PATH", "STAND_IN_CLOUD", "MESHRUN_PYTHON", "NO_GCE_CHECK", "AWS_EC2_METADATA_DISABLED")
+_HOSTS = {"v5litepod-4": 1, "v5litepod-16": 4, "v5p-8": 1, "v5p-16": 2, "v5p-128": 16, "2x2x1": 1}
 
 
 def load(name):
@@ -31,19 +34,54 @@ def store(name, resource):
     os.replace(draft, f"{FOLDER}/{name}.json")
 
 
+def as_served(request, name):
+    """A request as the service describes it afterwards: with its full name, and a spec for each slice."""
+    (spec,) = request["tpu"]["nodeSpec"]
+    several, full_name = spec.get("multisliceParams", {}), f"{spec['parent']}/queuedResources/{name}"
+    names = [f"{several.get('nodeIdPrefix', name)}-{index}" for index in range(several.get("nodeCount", 0))]
+    node = spec["node"] | {"queuedResource": full_name}
+    specs = [{"parent": spec["parent"], "nodeId": each, "node": node} for each in names or [spec["nodeId"]]]
+    return request | {
+        "name": full_name,
+        "state": {"state": "WAITING_FOR_RESOURCES"},
+        "tpu": {"nodeSpec": specs},
+    }
+
+
+def node_of(spec, address):
+    """`address` gives a worker's."""
+    hosts = _HOSTS[spec["node"].get("acceleratorType") or spec["node"]["acceleratorConfig"]["topology"]]
+    return spec["node"] | {
+        "name": f"{spec['parent']}/nodes/{spec['nodeId']}",
+        "id": "1",
+        "apiVersion": "V2",
+        "state": "READY",
+        "health": "HEALTHY",
+        "networkEndpoints": [{"ipAddress": address(worker)} for worker in range(hosts)],
+    }
+
+
 def create(name, flags):
     if os.path.exists(f"{FOLDER}/{name}.json"):
         sys.exit(f"ERROR: (gcloud.compute.tpus) ALREADY_EXISTS: Resource '{name}' already exists")
-    node = {"acceleratorType": flags["accelerator-type"], "runtimeVersion": flags["runtime-version"]}
+    node = {"runtimeVersion": flags["runtime-version"]}
+    if "topology" in flags:
+        node["acceleratorConfig"] = {"type": flags["type"].upper(), "topology": flags["topology"]}
+    else:
+        node["acceleratorType"] = flags["accelerator-type"]
     if "labels" in flags:
         node["labels"] = dict([flags["labels"].split("=")])
-    spec = {"node": node}
+    spec = {"parent": f"projects/{flags.get('project')}/locations/{flags.get('zone')}", "node": node}
     if "node-count" in flags:
-        spec["multisliceParams"] = {"nodeCount": int(flags["node-count"])}
+        prefix = flags.get("node-prefix", name)
+        spec["multisliceParams"] = {"nodeCount": int(flags["node-count"]), "nodeIdPrefix": prefix}
     else:
         spec["nodeId"] = flags["node-id"]
-    state = {"state": "WAITING_FOR_RESOURCES"}
-    store(name, {"name": name, "disks": os.urandom(4).hex(), "state": state, "tpu": {"nodeSpec": [spec]}})
+    resource = as_served({"tpu": {"nodeSpec": [spec]}}, name) | {"disks": os.urandom(4).hex()}
+    if os.path.exists(failure := f"{FOLDER}/fail"):
+        with open(failure) as file:
+            resource["state"] = {"state": "FAILED", "failedData": {"error": json.load(file)}}
+    store(name, resource)
 
 
 def resource_now(name):
@@ -56,16 +94,12 @@ def resource_now(name):
 def node_now(node):
     for name in [entry.removesuffix(".json") for entry in os.listdir(FOLDER) if entry.endswith(".json")]:
         resource = resource_now(name)
-        (spec,) = resource["tpu"]["nodeSpec"]
-        count = spec.get("multisliceParams", {}).get("nodeCount", 0)
-        if resource["state"]["state"] == "ACTIVE" and node in [
-            spec.get("nodeId"),
-            *(f"{name}-{i}" for i in range(count)),
-        ]:
-            hosts = {"v5litepod-4": 1, "v5litepod-16": 4, "v5p-8": 1, "v5p-16": 2}[
-                spec["node"]["acceleratorType"]
-            ]
-            return resource, {"state": "READY", "networkEndpoints": [{"ipAddress": "127.0.0.1"}] * hosts}
+        for spec in resource["tpu"]["nodeSpec"]:
+            if resource["state"]["state"] == "ACTIVE" and spec["nodeId"] == node:
+                found = node_of(spec, lambda _: "127.0.0.1")
+                if os.path.exists(f"{FOLDER}/maintenance"):
+                    found["health"] = "UNHEALTHY_MAINTENANCE"
+                return resource, found
     sys.exit(f"ERROR: (gcloud.compute.tpus) NOT_FOUND: Resource '{node}' was not found")
 
 
@@ -95,22 +129,26 @@ def power_off(hosts):
                 pass
 
 
+def pick(tree, keys):
+    if not keys:
+        return str(tree)
+    key, *rest = keys
+    if not key:
+        return ";".join(pick(each, rest) for each in tree)
+    return pick(tree[int(key)] if key.isdecimal() else (tree or {}).get(key, ""), rest)
+
+
 def show(tree, form):
     if form == "json":
         return print(json.dumps(tree))
-    values = []
-    for path in form.removeprefix("value(").removesuffix(")").split(","):
-        value = tree
-        for key in path.replace("[", ".").replace("]", "").split("."):
-            value = value[int(key)] if key.isdecimal() else (value or {}).get(key, "")
-        values.append(str(value))
-    print("\t".join(values))
+    paths = form.removeprefix("value(").removesuffix(")").replace("[", ".").replace("]", "").split(",")
+    print("\t".join(pick(tree, path.split(".")) for path in paths))
 
 
 def main(arguments):
     with open(f"{FOLDER}/calls", "a") as calls:
         calls.write(json.dumps(arguments) + "\n")
-    words = [word for word in arguments if not word.startswith("--")]
+    words = [word for word in arguments if not word.startswith("--") and word != "alpha"]
     flags = dict(word[2:].partition("=")[::2] for word in arguments if word.startswith("--"))
     if len(words) > 3 and os.path.exists(refusal := f"{FOLDER}/refuse-{words[3]}"):
         with open(refusal) as file:
@@ -131,6 +169,8 @@ def main(arguments):
             show(node_now(node)[1], flags["format"])
         case ["compute", "tpus", "tpu-vm", "ssh", node]:
             ssh(node, flags)
+        case ["grant", name]:
+            store(name, load(name) | {"state": {"state": "ACTIVE"}})
         case ["preempt", name]:
             resource = load(name)
             store(name, resource | {"state": {"state": "SUSPENDED", "stateInitiator": "SERVICE"}})

@@ -29,7 +29,7 @@ class Cloud:
 
     def calls(self, verb):
         lines = (self.folder / "calls").read_text().splitlines() if (self.folder / "calls").exists() else []
-        return [words for words in map(json.loads, lines) if words[3:4] == [verb]]
+        return [words for words in map(json.loads, lines) if verb in words[3:5]]
 
     def processes(self):
         """Supervisors, and everything on the hosts."""
