@@ -4,4 +4,5 @@
 FROM python:3.12-slim
 COPY pyproject.toml constraints.txt /tmp/meshrun/
 RUN cd /tmp/meshrun && pip install --no-cache-dir uv && uv pip install --system --no-cache --compile-bytecode \
-    --requirement pyproject.toml --extra tpu --extra quantise --constraint constraints.txt
+    --requirement pyproject.toml --extra tpu --extra quantise --extra tensorboard --extra wandb \
+    --constraint constraints.txt
