@@ -12,15 +12,21 @@ from pydantic import ConfigDict, Field
 from ...common.errors import Exit, InputError, RunError
 from ...common.paths import is_remote, user_cache
 from ...configs.section import Count, Section, Size, Text
+from ...planner.chips import catalogue, find_chip
 from ..job import Job
-from ..launcher import Handle, Launcher, Progress
+from ..launcher import Accelerators, Handle, Launcher, Progress
 from ..processes import run_tool
+from .environment import client_environment
 from .script import batch_script, directive
+from .stored import StoredJob
 
 _PATIENCE_SECONDS = 60
 _SAVE_SECONDS = 300
 _ENDED = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT"
 _FORGOTTEN = "FORGOTTEN"
+_ASKS_FOR_GPUS = re.compile(r"-G|--gpus|SBATCH_GPUS|(--gres|--tres-per-task|SBATCH_GRES)\b.*gpu")
+# Variables that are read before the worker starts: by enroot and its hooks, and by the script.
+_READ_EARLY = re.compile(r"(NVIDIA|MELLANOX|ENROOT)_\w+|\w+_proxy")
 
 
 class SlurmSettings(Section):
@@ -71,6 +77,23 @@ class Slurm(Launcher[SlurmSettings]):
     def devices(self) -> int | None:
         return self.settings.nodes * self.settings.gpus or None
 
+    @property
+    def accelerators(self) -> Accelerators | None:
+        s = self.settings
+        requests = [*s.options, *map("=".join, os.environ.items())]
+        if s.gpus or any(map(_ASKS_FOR_GPUS.match, requests)):
+            return Accelerators(True, _chip(s.gpu_type or ""), "--gpus 8")
+        whole_nodes = s.exclusive or "--exclusive" in s.options
+        return None if whole_nodes else Accelerators(False, flag="--gpus 8")
+
+    def hosts_see(self, path: str) -> bool:
+        """Besides run.dir, which a container always mounts. The cluster may add mounts that nothing here shows."""
+        s = self.settings
+        inside = [self._folder, *(mount.split(":")[":" in mount] for mount in s.mounts)]
+        if s.container == "apptainer":
+            inside += [Path.home(), Path.cwd()]
+        return not s.image or any(map(Path(os.path.normpath(path)).is_relative_to, inside))
+
     def check(self, job: Job) -> list[str]:
         s = self.settings
         if "\\" in str(self._folder):
@@ -84,8 +107,8 @@ class Slurm(Launcher[SlurmSettings]):
             raise InputError(f"A container cannot mount {bad[0]}. Use a path without commas and colons.")
         if s.gpu_type and not s.gpus:
             raise InputError(f"--gpu-type {s.gpu_type} needs --gpus, the number on each node.")
-        warnings = job.hidden_accelerators(tpus=False) if s.gpus else []
-        if s.gpus and not (s.cpus or s.exclusive or re.search("cpus|exclusive", " ".join(s.options))):
+        warnings = job.hidden_accelerators(tpus=False) if self._has_gpus else []
+        if self._has_gpus and not (s.cpus or s.exclusive or re.search("cpus|exclusive", " ".join(s.options))):
             warnings.append("Slurm may give each node's process one CPU core. Set --cpus or --exclusive.")
         return warnings
 
@@ -100,10 +123,11 @@ class Slurm(Launcher[SlurmSettings]):
         variables = [f"{name}={value}" for name, value in job.environment.items()]
         worker, srun_options = ["env", *variables, "bash", str(snapshot / "start.sh"), *job.arguments], []
         mounts = ",".join(m if ":" in m else f"{m}:{m}" for m in [*self._own_mounts(job), *s.mounts])
-        if s.image and s.container == "pyxis":
+        pyxis = s.image and s.container == "pyxis"
+        if pyxis:
             srun_options = [f"--container-image={s.image}", f"--container-mounts={mounts}"]
         elif s.image:
-            gpu = ["--rocm" if re.match("mi\\d|amd", s.gpu_type or "") else "--nv"] if s.gpus else []
+            gpu = ["--rocm" if re.match("mi\\d|amd", s.gpu_type or "") else "--nv"] if self._has_gpus else []
             worker = ["apptainer", "exec", *gpu, "--bind", mounts, s.image, *worker]
         return batch_script(
             self._directives(job),
@@ -114,6 +138,8 @@ class Slurm(Launcher[SlurmSettings]):
                 "sizes": [*map(str, [s.nodes, *job.restart.smaller])] if job.restart.smaller else [],
                 "logs": str(self._logs(job)),
             },
+            exports={name: value for name, value in job.environment.items() if _READ_EARLY.fullmatch(name)},
+            enroot_gpus=bool(pyxis) and self._has_gpus,
             # A container cannot mount a folder that isn't there yet.
             folders=self._own_mounts(job)[1:] if s.image else [],
         )
@@ -121,44 +147,51 @@ class Slurm(Launcher[SlurmSettings]):
     def submit(self, job: Job) -> Handle:
         # A variable such as SBATCH_EXPORT=NONE would overrule a directive, but not a flag.
         command = ["sbatch", "--parsable", "--export=ALL"]
-        done = _run(command, script=self.render(job), env={**os.environ, **job.secrets})
+        environment = {**client_environment(self._directives(job)), **job.secrets}
+        done = _run(command, script=self.render(job), env=environment)
         if done.returncode or not (number := re.search(r"^\d+", done.stdout, re.MULTILINE)):
             raise InputError(f"Slurm refused the job. {done.stderr.strip()}")
         return {"id": number[0], "logs": str(self._logs(job) / number[0])}
 
     def progress(self, handle: Handle, seconds: float) -> Progress:
+        job = StoredJob(handle)
         try:
-            state, reason = _state(handle, seconds)
+            state, reason = _state(job, seconds)
+            status, _, detail = (job.read(job.logs / "status") or "").partition(" ")
         except (InputError, RunError) as error:
             return Progress("unknown", detail=str(error))
         if state in ("RUNNING", "COMPLETING"):
-            return Progress("running", detail=f"job {handle['id']}")
+            return Progress("running", detail=f"job {job.id}")
         if state not in (*_ENDED.split(), _FORGOTTEN):
-            return Progress("queued", detail=f"job {handle['id']}: {state if reason == 'None' else reason}")
+            return Progress("queued", detail=f"job {job.id}: {state if reason == 'None' else reason}")
         by_slurm = "" if state in ("COMPLETED", "FAILED", _FORGOTTEN) else f"Slurm says {state}"
-        with contextlib.suppress(FileNotFoundError, ValueError):
-            status, _, detail = Path(handle["logs"], "status").read_text().partition(" ")
+        with contextlib.suppress(ValueError):
             return Progress("ended", int(status), by_slurm or detail.strip())
         if state == "COMPLETED":
             return Progress("ended", Exit.FINISHED)
-        return Progress("ended", Exit.FAILED, by_slurm or f"it left no status; see {handle['logs']}.out")
+        return Progress("ended", Exit.FAILED, by_slurm or f"it left no status; see {job.output}")
 
     def logs(self, handle: Handle, process: int) -> str:
+        job = StoredJob(handle)
+        text = job.read(job.logs / f"{process}.log")
         # If a task could not start, the reason is in the script's own output.
-        paths = Path(handle["logs"], f"{process}.log"), Path(f"{handle['logs']}.out")
-        return next((path.read_text(errors="replace") for path in paths if path.exists()), "")
+        return (job.read(job.output) or "") if text is None else text
 
     def stop(self, handle: Handle) -> None:
-        state, _ = _state(handle, _PATIENCE_SECONDS)
+        job = StoredJob(handle)
+        state, _ = _state(job, _PATIENCE_SECONDS)
         if state in (*_ENDED.split(), _FORGOTTEN):
             return
         # A plain scancel would leave only Slurm's KillWait, usually 30 s, for saving.
-        done = _run(["scancel", *(["--batch", "--signal=USR1"] if state == "RUNNING" else []), handle["id"]])
+        done = _run(["scancel", *(["--batch", "--signal=USR1"] if state == "RUNNING" else []), job.id])
         if done.returncode:
-            raise RunError(f"Cannot stop job {handle['id']}. {done.stderr.strip()}")
+            raise RunError(f"Cannot stop job {job.id}. {done.stderr.strip()}")
         if state not in ("RUNNING", "COMPLETING"):
-            Path(handle["logs"]).mkdir(exist_ok=True)
-            Path(handle["logs"], "status").write_text(f"{Exit.START_AGAIN:d} stopped in the queue\n")
+            job.write_status(f"{Exit.START_AGAIN:d} stopped in the queue\n")
+
+    @property
+    def _has_gpus(self) -> bool:
+        return bool(self.accelerators and self.accelerators.wanted)
 
     @property
     def _folder(self) -> Path:
@@ -201,6 +234,15 @@ class Slurm(Launcher[SlurmSettings]):
         return s.save_seconds or min(limit // 4, _SAVE_SECONDS) or _SAVE_SECONDS
 
 
+def _chip(gpu_type: str) -> str | None:
+    """A cluster names its GPUs as it likes: h100, a100_40gb, or as the driver does, nvidia_h100_80gb_hbm3."""
+    if re.search(r"\dg\.\d", gpu_type):  # A part of a GPU, under MIG.
+        return None
+    words = re.split("[-_ ]", gpu_type)
+    chip = catalogue().get("-".join(words).lower()) or find_chip(" ".join(words).upper())
+    return chip and chip.name
+
+
 def _seconds(time: str) -> int:
     """Of a Slurm time limit; 0 is no limit."""
     if time.upper() in ("INFINITE", "UNLIMITED"):
@@ -214,9 +256,9 @@ def _seconds(time: str) -> int:
     )
 
 
-def _state(handle: Handle, seconds: float) -> tuple[str, str]:
+def _state(job: StoredJob, seconds: float) -> tuple[str, str]:
     """The job's state and Slurm's reason for it. Many clusters keep no accounts, so sacct is no help."""
-    done = _run(["squeue", "--noheader", "--states=all", f"--jobs={handle['id']}", "--format=%T %r"], seconds)
+    done = _run(["squeue", "--noheader", "--states=all", f"--jobs={job.id}", "--format=%T %r"], seconds)
     if done.returncode and "Invalid job id" not in done.stderr:
         raise RunError(done.stderr.strip())
     state, _, reason = done.stdout.strip().partition(" ")
@@ -230,4 +272,5 @@ def _run(
     env: dict[str, str] | None = None,
 ) -> subprocess.CompletedProcess[str]:
     if_missing = "Run this on the cluster's login node."
+    env = client_environment() if env is None else env
     return run_tool(command, seconds, if_missing, input=script, env=env, errors="surrogateescape")

@@ -10,6 +10,8 @@ _SUPERVISE = r"""
 export logs=$logs/$SLURM_JOB_ID
 mkdir -p "$logs" && rm -f "$logs/status" || exit
 status=0 detail= ended=0 stopped=0
+# These would filter what Slurm's commands see, this job included.
+unset "${!SQUEUE_@}" "${!SCANCEL_@}" "${!SINFO_@}"
 
 record() { echo "$status $detail" | tee "$logs/status"; }
 save() { stopped=1; scancel --signal=TERM "$SLURM_JOB_ID"; }
@@ -20,8 +22,10 @@ trap : TERM
 # Jobs that share a node need different ports. The kernel hands out those above 32767.
 port=$((20000 + SLURM_JOB_ID % 1000 * 10))
 while grep -qs ":$(printf %04X $port) " /proc/net/tcp /proc/net/tcp6; do ((port++)); done
-first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-export MESHRUN_COORDINATOR=$first_node:$port
+mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+export MESHRUN_COORDINATOR=${nodes[0]}:$port
+# gRPC would ask a proxy for the coordinator, and joining would time out.
+[[ $grpc_proxy$https_proxy$http_proxy ]] && export no_grpc_proxy=${no_grpc_proxy-$no_proxy},${nodes[0]}
 # Some versions of srun don't inherit this from sbatch.
 [[ -z ${SLURM_CPUS_PER_TASK-} ]] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
 
@@ -48,14 +52,19 @@ else
   rm -f "$logs/idle"
 fi
 
+# Slurm may number its tasks by the network's topology, but process 0 must be on the coordinator's node.
+MESHRUN_NODES=$(IFS=,; echo "${nodes[*]:0:tasks}")
+export MESHRUN_NODES
 task='
   trap : TERM  # Slurm signals the worker too.
   echo started
-  MESHRUN_PROCESS=$SLURM_PROCID MESHRUN_PROCESSES=$SLURM_NTASKS "$@" >>"$logs/$SLURM_PROCID.log" 2>&1
-  echo "ended $? process $SLURM_PROCID on $SLURMD_NODENAME"
+  IFS=, read -ra nodes <<<"$MESHRUN_NODES"
+  for n in "${!nodes[@]}"; do [[ ${nodes[n]} == "$SLURMD_NODENAME" ]] && break; done
+  MESHRUN_PROCESS=$n MESHRUN_PROCESSES=$SLURM_NTASKS "$@" >>"$logs/$n.log" 2>&1
+  echo "ended $? process $n on $SLURMD_NODENAME"
 '
 exec 3< <(exec srun --export=ALL --kill-on-bad-exit=1 --cpu-bind=none --nodes="$tasks" --ntasks="$tasks" \
-  "${srun_options[@]}" bash -c "$task" task "${worker[@]}" </dev/null)
+  --nodelist="$MESHRUN_NODES" "${srun_options[@]}" bash -c "$task" task "${worker[@]}" </dev/null)
 srun=$!
 while read -r -u 3 event code who; do
   case $event:$code in
@@ -84,9 +93,21 @@ fi
 exit $status
 """
 
+_ENROOT_GPUS = """
+# enroot gives a container NVIDIA's driver only when asked, and fails if asked on a node without NVIDIA's tools.
+if PATH=$PATH:/usr/sbin:/sbin command -v nvidia-container-cli >/dev/null; then
+  export NVIDIA_VISIBLE_DEVICES=${NVIDIA_VISIBLE_DEVICES-all}
+  export NVIDIA_DRIVER_CAPABILITIES=${NVIDIA_DRIVER_CAPABILITIES-compute,utility}
+fi"""
+
 
 def batch_script(
-    directives: Iterable[str], variables: Mapping[str, str | list[str]], folders: Iterable[str]
+    directives: Iterable[str],
+    variables: Mapping[str, str | list[str]],
+    *,
+    exports: Mapping[str, str],
+    enroot_gpus: bool,
+    folders: Iterable[str],
 ) -> str:
     lines = ["#!/usr/bin/env bash", *(f"#SBATCH {each}" for each in directives), ""]
     for name, value in variables.items():
@@ -96,7 +117,9 @@ def batch_script(
             lines.append(
                 f"{name}=(" + "".join(f"\n  {_quote(word)}" for word in value) + ("\n" if value else "") + ")"
             )
-    return "\n".join([*lines, *(f"mkdir -p {_quote(folder)}" for folder in folders), _SUPERVISE])
+    lines += [f"export {name}={_quote(value)}" for name, value in exports.items()]
+    lines += [f"mkdir -p {_quote(folder)}" for folder in folders]
+    return "\n".join([*lines, *([_ENROOT_GPUS] if enroot_gpus else []), _SUPERVISE])
 
 
 def directive(option: str) -> str:

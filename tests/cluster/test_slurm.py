@@ -129,8 +129,15 @@ def test_a_failure_kills_workers_that_ignore_sigterm_and_is_retried_up_to_the_li
     assert slurm.progress(handle | {"id": "999999"}, 30).status == 3, "once Slurm has forgotten the job"
 
 
-def test_stop_lets_every_worker_save_and_requeues_nothing(slurm):
+def test_stop_lets_every_worker_save_whatever_the_shell_has_set(tmp_path, monkeypatch):
+    """As inside an allocation, for a user with defaults and filters. Slurm reads each of these as an option."""
+    allocation = "SLURM_JOB_ID=999 SLURM_MEM_PER_CPU=10 SLURM_CPUS_PER_TASK=99 SRUN_CPUS_PER_TASK=99"
+    own = "SLURM_LABELIO=1 SBATCH_PARTITION=absent SBATCH_WAIT=1 SQUEUE_NAMES=other SCANCEL_NAME=other"
+    for variable in f"{allocation} {own}".split():
+        monkeypatch.setenv(*variable.split("="))
+    slurm = Slurm(SlurmSettings(nodes=2, folder=str(tmp_path), partition="main", memory="100M"))
     handle = started(slurm)
+    assert slurm.progress(handle, 30).state == "running"
     slurm.stop(handle)
     assert ending(slurm, handle).status == 75
     assert [slurm.logs(handle, process).count("saved") for process in (0, 1)] == [1, 1]
