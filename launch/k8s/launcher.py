@@ -1,7 +1,9 @@
 """A JobSet or an indexed Job, handled through kubectl, which knows how to log in to every cloud."""
 
 import json
+import posixpath
 import re
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import PurePosixPath
@@ -10,27 +12,22 @@ from ...common.errors import Exit, InputError, RunError
 from ...common.paths import is_remote
 from ...journal import RunFolder
 from ...journal.lines import last_rows
+from ...planner.chips import find_chip
 from ..job import Job
-from ..launcher import Handle, Launcher, Progress
+from ..launcher import Accelerators, Handle, Launcher, Progress
 from ..processes import run_tool
-from .manifest import LABEL, SLICE_LABEL, Manifest, Object, to_yaml, volume_source
+from .failures import BAD_INPUT_REASONS, PATTERNS
+from .manifest import LABEL, SLICE_LABEL, Manifest, Object, to_yaml
+from .names import check_handle, check_names
 from .settings import KubernetesSettings, pods_of
 
 _PATIENCE_SECONDS = 120
 _SNAPSHOT_BYTES = 2**20
-
-# A pod's name adds the slice, the index and a suffix to the job's, and must fit in 63 characters.
-_JOB_NAME = (
-    r"[a-z]([-a-z0-9]{0,38}[a-z0-9])?",
-    "up to 40 lower-case letters, digits and hyphens, a letter first",
+_OLD_JOBSET = (
+    "With this JobSet, each eviction idles the job for up to 10 minutes. Upgrade it to 0.10.1 or later."
 )
-_WORD = r"[a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?", "up to 63 lower-case letters, digits and inner hyphens"
-_DOTTED = rf"(?!.{{254}}){_WORD[0]}(\.{_WORD[0]})*", "lower-case letters, digits, and inner hyphens and dots"
-_VALUE = r"([A-Za-z0-9]([-\w.]{0,61}[A-Za-z0-9])?)?", "up to 63 letters, digits, and inner `-`, `_` and `.`"
-_KEY = rf"({_DOTTED[0]}/)?(?=.){_VALUE[0]}", "a name such as example.com/pool"
-_QUANTITY = r"\d+(\.\d+)?([KMGTPE]i|[mkMGTPE]|e\d+)?", "a quantity such as 32 or 400Gi"
-_IMAGE = r"(?:[\w.-]+(:\d+)?/)?[a-z0-9][-a-z0-9_./]*(:\w[-\w.]*)?(@\w+:\w+)?", "a name such as team/meshrun:1"
-_MOUNT = r"(?s)/(?!(meshrun|dev/shm)/?$).+", "an absolute path other than /meshrun and /dev/shm"
+# Resources that a device plug-in offers, but not network cards such as vpc.amazonaws.com/efa.
+_ACCELERATOR = re.compile(r"(nvidia|amd)\.com/(gpu|mig-)|google\.com/tpu|aws\.amazon\.com/neuron")
 
 
 class Kubernetes(Launcher[KubernetesSettings]):
@@ -38,6 +35,8 @@ class Kubernetes(Launcher[KubernetesSettings]):
 
     Settings = KubernetesSettings
     sees_local_files = False
+    # Kubernetes counts every failure of the whole run, and a lost spot node often makes one.
+    default_restarts = 20
 
     @property
     def processes(self) -> int:
@@ -49,28 +48,39 @@ class Kubernetes(Launcher[KubernetesSettings]):
         return self.processes * pods_of(self.settings).devices or None
 
     @property
+    def accelerators(self) -> Accelerators:
+        s, pods = self.settings, pods_of(self.settings)
+        limits = pods.accelerators | s.resources
+        wanted = any(_ACCELERATOR.match(name) and amount != "0" for name, amount in limits.items())
+        gpu = s.gpus and find_chip(s.node_selector.get("nvidia.com/gpu.product", "").replace("-", " "))
+        return Accelerators(wanted, gpu.name if gpu else pods.tpu, "--gpus 8 or --on v5e:16")
+
+    def hosts_see(self, path: str) -> bool:
+        return any(map(PurePosixPath(posixpath.normpath(path)).is_relative_to, self.settings.volumes))
+
+    @property
     def group(self) -> None:
         return None
 
     def check(self, job: Job) -> list[str]:
         s = self.settings
-        for flag, text, (pattern, rule) in self._names(job):
-            if text is not None and not re.fullmatch(pattern, text, re.ASCII):
-                raise InputError(f"--{flag}: Kubernetes would refuse {text!r}. Use {rule}.")
+        check_names(s, s.name or job.name)
         if (size := len(job.snapshot.archive)) > _SNAPSHOT_BYTES:
             raise InputError(
                 f"The code to ship is {size / 2**20:.1f} MiB compressed, and a manifest holds 1 MiB. "
                 "Launch from a folder with less in it, and put the rest in the image or on a volume."
             )
         warnings = []
-        if not is_remote(job.run_dir) and not any(map(PurePosixPath(job.run_dir).is_relative_to, s.volumes)):
+        if not is_remote(job.run_dir) and not self.hosts_see(job.run_dir):
             warnings.append(
                 f"run.dir ({job.run_dir}) is on no volume: pods will not share it, and checkpoints will "
                 "vanish with them. Use gs://, or --volumes PATH=pvc:CLAIM."
             )
-        if asked := [*pods_of(s).accelerators, *(name for name in s.resources if "/" in name)]:
-            return warnings + job.hidden_accelerators(tpus="google.com/tpu" in asked)
-        return [*warnings, "The pods ask for no accelerator, and will train on CPUs. Set --gpus or --on."]
+        if any("rdma" in name for name in s.resources) and not (s.privileged or "IPC_LOCK" in s.capabilities):
+            warnings.append("NCCL may be unable to lock memory for InfiniBand. Add --capabilities IPC_LOCK.")
+        if self.accelerators.wanted:
+            warnings += job.hidden_accelerators(tpus=bool(s.on) or "google.com/tpu" in s.resources)
+        return warnings
 
     def render(self, job: Job) -> str:
         return to_yaml(Manifest(job, self.settings).objects())
@@ -92,15 +102,16 @@ class Kubernetes(Launcher[KubernetesSettings]):
         except RunError as error:
             hint = " Install JobSet, or use --kind job." if 'resource type "jobset"' in str(error) else ""
             raise InputError(f"{error}{hint}") from None
-        secrets = [manifest.secret()] if job.secrets else []
-        try:
-            _kubectl(handle, "create", "--filename=-", stdin=to_yaml([*secrets, *manifest.objects()]))
-        except RunError as error:
-            _delete(handle)
-            raise InputError(f"Kubernetes refused the job. {error}") from None
+        refusal = _create(handle, manifest)
+        if "unknown field" in refusal and PATTERNS in refusal:
+            print(f"meshrun: warning: {_OLD_JOBSET}", file=sys.stderr)
+            refusal = _create(handle, Manifest(job, self.settings, old_jobset=True))
+        if refusal:
+            raise InputError(f"Kubernetes refused the job. {refusal}")
         return handle
 
     def progress(self, handle: Handle, seconds: float) -> Progress:
+        check_handle(handle)
         try:
             workload, pods = _find(handle, seconds)
         except (InputError, RunError) as error:
@@ -120,10 +131,11 @@ class Kubernetes(Launcher[KubernetesSettings]):
         outcome = _outcome(workload)
         if outcome["type"] != "Failed":
             return Progress("ended", Exit.FINISHED)
-        bad_input = outcome.get("reason") in ("PodFailurePolicy", "FailJobSetFailurePolicyAction")
+        bad_input = outcome.get("reason") in BAD_INPUT_REASONS
         return Progress("ended", Exit.BAD_INPUT if bad_input else Exit.FAILED, outcome.get("message", ""))
 
     def logs(self, handle: Handle, process: int) -> str:
+        check_handle(handle)
         which, index = divmod(process, pods_of(self.settings).per_slice)
         selector = f"{LABEL}={handle['name']},batch.kubernetes.io/job-completion-index={index}"
         selector += f",{SLICE_LABEL}={which}" if handle["kind"] == "jobset" else ""
@@ -135,6 +147,7 @@ class Kubernetes(Launcher[KubernetesSettings]):
         return _kubectl(handle, "logs", latest["metadata"]["name"], "--container=meshrun")
 
     def stop(self, handle: Handle) -> None:
+        check_handle(handle)
         # The pods get SIGTERM and their grace period. Suspending would do that too, but Kueue would undo it.
         _delete(handle)
 
@@ -147,20 +160,17 @@ class Kubernetes(Launcher[KubernetesSettings]):
         }
         return {"context": context, "namespace": self.settings.namespace or defaults.get(context)}
 
-    def _names(self, job: Job) -> Iterator[tuple[str, str | None, tuple[str, str]]]:
-        s = self.settings
-        yield "name", s.name or job.name, _JOB_NAME
-        yield "image", s.image, _IMAGE
-        yield "namespace", s.namespace, _WORD
-        yield "service-account", s.service_account, _DOTTED
-        yield from (("queue", s.queue, rule) for rule in (_DOTTED, _VALUE))
-        for path, text in s.volumes.items():
-            yield "volumes", path, _MOUNT
-            yield "volumes", volume_source(text).get("persistentVolumeClaim", {}).get("claimName"), _DOTTED
-        for flag in ("resources", "node_selector", "tolerations", "annotations"):
-            yield from ((flag.replace("_", "-"), key, _KEY) for key in getattr(s, flag))
-        yield from (("resources", amount, _QUANTITY) for amount in s.resources.values())
-        yield from (("node-selector", value, _VALUE) for value in s.node_selector.values())
+
+def _create(handle: Handle, manifest: Manifest) -> str:
+    """All of it or nothing. Returns the refusal, if there is one."""
+    objects = [*([manifest.secret()] if manifest.job.secrets else []), *manifest.objects()]
+    try:
+        # Unless strict, the server would drop a field that it doesn't know, and change what a rule matches.
+        _kubectl(handle, "create", "--validate=strict", "--filename=-", stdin=to_yaml(objects))
+    except RunError as error:
+        _delete(handle)
+        return str(error)
+    return ""
 
 
 def _find(handle: Handle, seconds: float) -> tuple[Object | None, list[Object]]:

@@ -8,31 +8,32 @@ from typing import Any
 
 import yaml
 
-from ...common.errors import Exit, InputError
+from ...common.errors import InputError
 from ..job import Job
+from . import failures
 from .settings import KubernetesSettings, pods_of
 
 type Object = dict[str, Any]
 
 LABEL = "meshrun/job"
 SLICE_LABEL = "jobset.sigs.k8s.io/job-index"
-_PORT = 8476
+_NODE_POOL = "cloud.google.com/gke-nodepool"
+_PORT = 8482  # JAX's own choice on TPUs, so libtpu leaves it free.
 _NEURON_PORT = 8477
 # `kubectl apply` copies an object, in base64, into an annotation of at most 256 KiB.
 _PART_BYTES = 190_000
 
 
 class Manifest:
-    def __init__(self, job: Job, settings: KubernetesSettings) -> None:
+    def __init__(self, job: Job, settings: KubernetesSettings, *, old_jobset: bool = False) -> None:
         self.job, self.settings, self.pods = job, settings, pods_of(settings)
-        self.name = settings.name or job.name
+        self.name, self.old_jobset = settings.name or job.name, old_jobset
 
     def objects(self) -> list[Object]:
         """The snapshot comes last, where it is out of a reader's way."""
         if self.pods.kind == "jobset":
             return [self._jobset(), *self._snapshot]
-        # One failure takes every pod down, and each counts.
-        spec = self._job_spec(backoff_limit=self.job.restart.max_restarts * self.job.processes)
+        spec = self._job_spec(failures.of_job(self.job))
         # The pods must find the coordinator by name before any of them is ready.
         service = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": {LABEL: self.name}}
         return [
@@ -67,33 +68,46 @@ class Manifest:
         return workload
 
     def _jobset(self) -> Object:
-        bad_input = {"name": "badInput", "action": "FailJobSet", "onJobFailureReasons": ["PodFailurePolicy"]}
-        template = {"spec": self._job_spec(backoff_limit=0)}
+        own, of_jobs = failures.of_jobset(self.job, old=self.old_jobset)
+        template = {"spec": self._job_spec(of_jobs)}
         spec = {
             "network": {"enableDNSHostnames": True, "publishNotReadyAddresses": True},
-            "failurePolicy": {"maxRestarts": self.job.restart.max_restarts, "rules": [bad_input]},
+            "failurePolicy": own,
             "replicatedJobs": [{"name": "slice", "replicas": self.pods.slices, "template": template}],
         }
         jobset = self._workload("jobset.x-k8s.io/v1alpha2", "JobSet", spec)
-        if self.settings.on and self.pods.per_slice > 1:
-            # A node pool is one slice, and each of the JobSet's Jobs needs a whole one.
-            topology = {"alpha.jobset.sigs.k8s.io/exclusive-topology": "cloud.google.com/gke-nodepool"}
-            jobset["metadata"]["annotations"] = topology
+        if self._needs_whole_pools:
+            jobset["metadata"]["annotations"] = {"alpha.jobset.sigs.k8s.io/exclusive-topology": _NODE_POOL}
         return jobset
 
-    def _job_spec(self, backoff_limit: int) -> Object:
-        rules = [
-            {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [int(Exit.BAD_INPUT)]}},
-            {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [int(Exit.START_AGAIN)]}},
-            {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
-        ]
+    @property
+    def _needs_whole_pools(self) -> bool:
+        """A node pool is one TPU slice, which libtpu cannot form from hosts of two pools."""
+        return bool(self.pods.tpu) and self.pods.per_slice > 1
+
+    def _one_pool(self) -> Object:
+        """What a JobSet's annotation does: the pods stay together, and no other job takes half of their pool."""
+
+        def required(*expressions: Object, **term: Any) -> Object:
+            term |= {"topologyKey": _NODE_POOL, "labelSelector": {"matchExpressions": list(expressions)}}
+            return {"requiredDuringSchedulingIgnoredDuringExecution": [term]}
+
+        return {
+            "podAffinity": required({"key": LABEL, "operator": "In", "values": [self.name]}),
+            "podAntiAffinity": required(
+                {"key": LABEL, "operator": "Exists"},
+                {"key": LABEL, "operator": "NotIn", "values": [self.name]},
+                namespaceSelector={},  # Every namespace.
+            ),
+        }
+
+    def _job_spec(self, on_failure: Object) -> Object:
         metadata = _present(labels={LABEL: self.name}, annotations=self.settings.annotations)
         return {
             "completionMode": "Indexed",
             "completions": self.pods.per_slice,
             "parallelism": self.pods.per_slice,
-            "backoffLimit": backoff_limit,
-            "podFailurePolicy": {"rules": rules},
+            **on_failure,
             "template": {"metadata": metadata, "spec": self._pod()},
         }
 
@@ -113,16 +127,25 @@ class Manifest:
             args=[_literal(word) for word in self.job.arguments],
             env=self._environment(),
             resources=_present(limits=self.pods.accelerators | s.resources),
+            # The scheduler then keeps pods that could want this port off one node.
+            ports=s.host_network and [{"containerPort": _PORT, "hostPort": _PORT}],
+            securityContext=_present(
+                privileged=s.privileged, capabilities=_present(add=list(s.capabilities))
+            ),
             volumeMounts=[{"name": name, "mountPath": path} for name, path, _ in volumes],
         )
         return _present(
             restartPolicy="Never",
             subdomain=self.name,
+            hostNetwork=s.host_network,
+            # Otherwise the pods would ask the node's DNS, which doesn't know their names.
+            dnsPolicy=s.host_network and "ClusterFirstWithHostNet",
             # As process 1, a worker would miss a SIGTERM that came before it had set a handler.
             shareProcessNamespace=True,
             terminationGracePeriodSeconds=s.grace_seconds,
             serviceAccountName=s.service_account,
             nodeSelector=self.pods.node_selector | s.node_selector,
+            affinity=self._needs_whole_pools and self.pods.kind == "job" and self._one_pool(),
             tolerations=[
                 {"key": key, "operator": "Exists"} for key in [*self.pods.accelerators, *s.tolerations]
             ],
@@ -139,6 +162,10 @@ class Manifest:
         lines = [
             f"export MESHRUN_PROCESS=$(({first}JOB_COMPLETION_INDEX))",
             *(["export NEURON_PJRT_PROCESS_INDEX=$MESHRUN_PROCESS"] if self._on_trainium else []),
+            # gRPC would ask a proxy for the coordinator, and joining would time out.
+            "if [[ $grpc_proxy$https_proxy$http_proxy ]]; then",
+            "  export no_grpc_proxy=${no_grpc_proxy-$no_proxy},${MESHRUN_COORDINATOR%:*}",
+            "fi",
             "snapshot=$(mktemp -d)",
             'cat /meshrun/snapshot.* | tar -xzm -C "$snapshot"',
             'exec bash "$snapshot/start.sh" "$@"',

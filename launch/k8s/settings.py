@@ -25,7 +25,7 @@ class KubernetesSettings(Section):
     image: Text
     """An image with bash, tar and meshrun's dependencies; see docker/."""
     nodes: Size | None = None
-    """How many pods. Each runs one process. For TPUs it follows from --on."""
+    """How many pods. Each runs one process. For TPUs it follows from --on, but a 2x4 slice may have 2."""
     gpus: Count = 0
     """GPUs, or Trainium chips, in each pod."""
     accelerator: Literal["nvidia", "amd", "trainium"] = "nvidia"
@@ -58,6 +58,12 @@ class KubernetesSettings(Section):
     """For each pod."""
     service_account: Text | None = None
     """The pods' identity, for gs:// or a private registry."""
+    host_network: bool = False
+    """Use the node's own network, which is faster between TPU slices."""
+    capabilities: tuple[Text, ...] = ()
+    """Linux capabilities to add, such as IPC_LOCK for InfiniBand."""
+    privileged: bool = False
+    """Run privileged containers, which see all of their node's devices."""
     grace_seconds: Size = 300
     """How long a pod may take to save when it is stopped or evicted."""
 
@@ -70,6 +76,8 @@ class Pods(NamedTuple):
     """That JAX sees in each pod."""
     accelerators: dict[str, str]
     node_selector: dict[str, str]
+    tpu: str | None = None
+    """The planner's name for the chip."""
 
 
 def pods_of(s: KubernetesSettings) -> Pods:
@@ -84,9 +92,10 @@ def pods_of(s: KubernetesSettings) -> Pods:
 
     tpus = parse_tpus(s.on, s.slices)
     chips = math.prod(tpus.shape)
-    # A host has four chips, but a lone flat slice of up to eight is one host. Unlike Cloud TPU's own API
-    # (`Pod.workers`), GKE joins only slices of several hosts, so each of several 2x4 slices takes two.
-    per_host = chips if tpus.chip.torus == 2 and chips <= 8 and tpus.slices == 1 else min(chips, 4)
+    # A host has four chips, but a lone flat slice of up to eight is one host, unless its pool was made of two.
+    # Unlike Cloud TPU's own API, GKE joins only slices of several hosts, so each of several 2x4 slices takes two.
+    one_host = tpus.chip.torus == 2 and chips <= 8 and tpus.slices == 1 and s.nodes != 2
+    per_host = chips if one_host else min(chips, 4)
     hosts = tpus.chips // per_host
     if s.gpus:
         raise InputError(f"--on {s.on} asks for TPUs, and --gpus {s.gpus} for others. Set --gpus 0.")
@@ -100,4 +109,5 @@ def pods_of(s: KubernetesSettings) -> Pods:
     }
     kind = s.kind or ("jobset" if tpus.slices > 1 else "job")
     devices = per_host * tpus.chip.devices
-    return Pods(kind, tpus.slices, chips // per_host, devices, {"google.com/tpu": str(per_host)}, selector)
+    accelerators = {"google.com/tpu": str(per_host)}
+    return Pods(kind, tpus.slices, chips // per_host, devices, accelerators, selector, tpus.chip.name)

@@ -18,10 +18,11 @@ cat >kubeconfig <<CONF
 CONF
 
 etcd --data-dir etcd --unsafe-no-fsync &>etcd.log &
-# Endpoints may not hold a loopback address, and no controller makes service accounts.
+# Endpoints may not hold a loopback address, and no controller makes service accounts or finds a node ready.
 kube-apiserver --etcd-servers=http://127.0.0.1:2379 --cert-dir=tls --token-auth-file=tokens.csv \
   --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --endpoint-reconciler-type=none \
-  --disable-admission-plugins=ServiceAccount --service-cluster-ip-range=10.0.0.0/24 \
+  --disable-admission-plugins=ServiceAccount,TaintNodesByCondition --allow-privileged \
+  --service-cluster-ip-range=10.0.0.0/24 \
   --service-account-issuer=test --service-account-{signing-,}key-file=signing.key &>server.log &
 
 within_two_minutes() {

@@ -6,6 +6,8 @@ import os
 import random
 import re
 import subprocess
+import tomllib
+from pathlib import Path
 
 import pytest
 import yaml
@@ -18,7 +20,16 @@ from meshrun.launch.k8s.launcher import Kubernetes
 from meshrun.launch.k8s.settings import KubernetesSettings
 from meshrun.launch.site import Site
 from meshrun.launch.snapshot import Snapshot, take_snapshot
+from tests.support import meshrun
 
+RELEASED_HANDLE = {
+    "name": "run-first-1a2b3c",
+    "kind": "jobset",
+    "run_dir": "/mnt/first",
+    "time": 1.0,
+    "context": "arn:aws:eks:us-east-1:1234:cluster/train",
+    "namespace": "default",
+}
 TEXT = st.lists(
     st.sampled_from([*" '\"\\\n\r%#`$é", "$(id)", "$(MESHRUN_PROCESSES)", "$$(VALUE)", "\n---\n"])
     | st.characters(codec="utf-8", exclude_characters="\0")
@@ -75,15 +86,24 @@ def test_any_text_reaches_the_workers_unchanged(tmp_path_factory, words, value):
 @pytest.mark.parametrize(
     ("values", "expected"),
     [
-        ({"nodes": 4}, "3/4 meshrun-0.meshrun:8476"),
-        ({"nodes": 4, "kind": "jobset", "name": "x"}, "3/4 x-slice-0-0.x:8476"),
-        ({"on": "v5e:48", "slices": 3}, "11/12 meshrun-slice-0-0.meshrun:8476"),
-        ({"nodes": 4, "gpus": 16, "accelerator": "trainium"}, "3/4 meshrun-0.meshrun:8476 3 32,32,32,32"),
+        ({"nodes": 4}, "3/4 meshrun-0.meshrun:8482"),
+        ({"nodes": 4, "kind": "jobset", "name": "x"}, "3/4 x-slice-0-0.x:8482"),
+        ({"on": "v5e:48", "slices": 3}, "11/12 meshrun-slice-0-0.meshrun:8482"),
+        ({"nodes": 4, "gpus": 16, "accelerator": "trainium"}, "3/4 meshrun-0.meshrun:8482 3 32,32,32,32"),
     ],
 )
 def test_a_pod_knows_its_place(tmp_path, values, expected):
     script = "echo $MESHRUN_PROCESS/$MESHRUN_PROCESSES $MESHRUN_COORDINATOR $NEURON_PJRT_PROCESS{_INDEX,ES_NUM_DEVICES}"
     assert run_pod(launcher(**values), job(script), tmp_path, index=3, job_index=2) == expected + "\n"
+
+
+@pytest.mark.parametrize(
+    ("environment", "expected"),
+    [({}, []), ({"https_proxy": "http://proxy:3128", "no_proxy": "a,b"}, ["a", "b", "meshrun-0.meshrun"])],
+)
+def test_the_coordinator_is_reached_without_a_proxy(tmp_path, environment, expected):
+    given_job = job("echo ${no_grpc_proxy//,/ }", environment=environment)
+    assert run_pod(launcher(nodes=2), given_job, tmp_path).split() == expected
 
 
 @pytest.mark.parametrize(("site", "python"), [(Site(), "python3"), (Site(python="/opt/python"), None)])
@@ -112,15 +132,124 @@ def test_tpu_topologies(on, kind, pods, chips, label, topology, devices):
     assert list(pod["nodeSelector"].values()) == [label, topology]
 
 
-@pytest.mark.parametrize(("kind", "backoff"), [("job", 12), ("jobset", 0)])
-def test_bad_input_ends_the_job_and_a_save_is_no_failure(kind, backoff):
-    _, spec = rendered(launcher(nodes=4, kind=kind), job())
+@pytest.mark.parametrize("on", ["v5e:8", "v6e:8"])
+def test_a_2x4_slice_may_be_two_hosts(on):
+    two = launcher(on=on, nodes=2)
+    pod = rendered(two, job())[1]["template"]["spec"]
+    assert (two.processes, two.devices) == (2, 8)
+    assert pod["containers"][0]["resources"] == {"limits": {"google.com/tpu": "4"}}
+    assert pod["nodeSelector"]["cloud.google.com/gke-tpu-topology"] == "2x4"
+
+
+@pytest.mark.parametrize(
+    ("values", "held_by"),
+    [
+        ({"on": "v5e:16"}, ["pods"]),
+        ({"on": "v5e:8", "nodes": 2}, ["pods"]),
+        ({"on": "v5e:32", "slices": 2}, ["jobset"]),
+        ({"on": "v5e:8"}, []),
+        ({"nodes": 2, "gpus": 8}, []),
+    ],
+)
+def test_only_a_tpu_slice_of_several_hosts_is_held_to_one_pool(values, held_by):
+    objects, spec = rendered(launcher(**values), job())
+    places = {"pods": spec["template"], "jobset": objects[0]["metadata"]}
+    assert [name for name, place in places.items() if "gke-nodepool" in str(place)] == held_by
+
+
+@pytest.mark.parametrize(
+    ("kind", "command", "on_75"),
+    [
+        ("job", "train", "Ignore"),
+        ("jobset", "train", "FailJob"),
+        ("job", "doctor", "Count"),
+        ("jobset", "doctor", "Count"),
+    ],
+)
+def test_bad_input_ends_the_job_and_only_a_doctor_counts_75(kind, command, on_75):
+    _, spec = rendered(launcher(nodes=4, kind=kind), dataclasses.replace(job(), arguments=[command]))
     rules = [rule for rule in spec["podFailurePolicy"]["rules"] if "onExitCodes" in rule]
-    assert {rule["action"]: rule["onExitCodes"]["values"] for rule in rules} == {
-        "FailJob": [2],
-        "Ignore": [75],
-    }
-    assert spec["backoffLimit"] == backoff
+    actions = {code: rule["action"] for rule in rules for code in rule["onExitCodes"]["values"]}
+    assert actions == {2: "FailJob", 75: on_75}
+
+
+def test_a_run_survives_many_lost_nodes_by_default(tmp_path):
+    text = meshrun("launch", "k8s", "--nodes", 8, "--image", "meshrun", "--dry-run", cwd=tmp_path).stdout
+    spec = next(yaml.safe_load_all(text))["spec"]
+    assert (spec["backoffLimitPerIndex"], spec["maxFailedIndexes"]) == (20, 0)
+    assert "backoffLimit" not in spec
+
+
+def test_pods_get_privileges_only_on_request():
+    plain, raised = (
+        rendered(launcher(nodes=2, **values), job())[1]["template"]["spec"]
+        for values in ({}, {"host_network": True, "privileged": True, "capabilities": ["IPC_LOCK"]})
+    )
+    assert not {"hostNetwork", "dnsPolicy", "securityContext", "ports"} & {*plain, *plain["containers"][0]}
+    assert (raised["hostNetwork"], raised["dnsPolicy"]) == (True, "ClusterFirstWithHostNet")
+    (container,) = raised["containers"]
+    assert container["securityContext"] == {"privileged": True, "capabilities": {"add": ["IPC_LOCK"]}}
+    assert [port["hostPort"] for port in container["ports"]] == [8482]
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ({"nodes": 2}, (False, None)),
+        ({"nodes": 2, "resources": {"vpc.amazonaws.com/efa": 8, "nvidia.com/gpu": 0}}, (False, None)),
+        ({"nodes": 2, "resources": {"nvidia.com/mig-3g.40gb": 1}}, (True, None)),
+        ({"nodes": 2, "gpus": 16, "accelerator": "trainium"}, (True, None)),
+        (
+            {"nodes": 2, "gpus": 8, "node_selector": {"nvidia.com/gpu.product": "NVIDIA-A100-SXM4-40GB"}},
+            (True, "a100-40gb"),
+        ),
+        ({"on": "tpu7x:64"}, (True, "7x")),
+    ],
+)
+def test_accelerators(values, expected):
+    assert launcher(**values).accelerators[:2] == expected
+
+
+def test_hosts_see_only_their_volumes():
+    kubernetes = launcher(nodes=1, volumes={"/mnt/a/": "pvc:a"})
+    paths = ["/mnt/a", "/mnt/a/*.txt", "/mnt/ab", "/mnt", "/mnt/a/../b"]
+    assert list(filter(kubernetes.hosts_see, paths)) == paths[:2]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"kind": "--kubeconfig=/their/config"},
+        {"kind": "pvc"},
+        {"kind": None},
+        {"name": "x,other"},
+        {"name": ""},
+        {"name": ["x"]},
+        {"namespace": "../x"},
+        {"context": "a\0"},
+    ],
+    ids=str,
+)
+def test_a_handle_that_meshrun_did_not_write_never_reaches_kubectl(changes, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    kubernetes, handle = launcher(nodes=1), RELEASED_HANDLE | changes
+    for call in (lambda h: kubernetes.progress(h, 60), lambda h: kubernetes.logs(h, 0), kubernetes.stop):
+        with pytest.raises(InputError, match=r"launch\.json is damaged"):
+            call(handle)
+
+
+@pytest.mark.parametrize("changes", [{}, {"context": None, "namespace": None}], ids=["outside", "in a pod"])
+def test_a_handle_of_the_first_release_does(changes, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "kubectl is not on the PATH" in launcher(nodes=1).progress(RELEASED_HANDLE | changes, 60).detail
+
+
+@pytest.mark.parametrize("image", ["cuda", "neuron", "rocm", "tpu"])
+def test_an_image_has_every_extra_that_a_config_may_need(image):
+    root = Path(__file__).parents[2]
+    declared = tomllib.loads((root / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    extras = set(re.findall(r"--extra (\S+)", (root / f"docker/{image}.Dockerfile").read_text()))
+    assert {"quantise", "tensorboard", "wandb"} <= extras <= set(declared)
 
 
 def test_a_secret_is_only_referred_to():
@@ -136,12 +265,13 @@ def test_a_secret_is_only_referred_to():
         ({"gpus": 8}, "gs://bucket/run", []),
         ({"gpus": 8, "volumes": {"/mnt": "pvc:a"}}, "/mnt/run", []),
         ({"gpus": 8, "volumes": {"/mnt": "pvc:a"}}, "/mnt2/run", ["no volume"]),
-        ({}, "/run", ["no volume", "no accelerator"]),
+        ({"gpus": 8, "resources": {"rdma/ib": 8}}, "/run", ["no volume", "IPC_LOCK"]),
+        ({"gpus": 8, "resources": {"rdma/ib": 8}, "capabilities": ["IPC_LOCK"]}, "gs://bucket/run", []),
     ],
 )
 def test_warnings(values, run_dir, expected):
     warnings = " ".join(launcher(nodes=2, **values).check(job(run_dir=run_dir)))
-    assert re.findall("no volume|no accelerator", warnings) == expected
+    assert re.findall("no volume|IPC_LOCK", warnings) == expected
 
 
 @pytest.mark.parametrize(
@@ -169,6 +299,8 @@ def test_variables_that_hide_the_chips_draw_warnings(values, expected):
         ({"volumes": {"/mnt": "nfs:server"}}, "nfs:SERVER"),
         ({"resources": {"memory": "4GB"}}, "quantity"),
         ({"node_selector": {"a b": "c"}}, "--node-selector"),
+        ({"capabilities": ["ipc lock"]}, "--capabilities"),
+        ({"on": "v5e:4"}, "takes 1 nodes"),
         ({"nodes": None}, "needs --nodes"),
         ({"on": "v5e:16"}, "takes 4 nodes"),
         ({"on": "v5e:8", "gpus": 1}, "--gpus"),
