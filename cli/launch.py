@@ -2,6 +2,7 @@ import argparse
 import functools
 import sys
 import time
+from collections.abc import Iterator
 from typing import Any, get_args, get_origin
 
 from ..common.errors import Exit, InputError
@@ -10,9 +11,12 @@ from ..journal import RunFolder
 from ..journal.faults import first_fault
 from ..journal.lock import wait_until_free
 from ..launch import LAUNCHERS, launcher_class
+from ..launch.job import Job
 from ..launch.launcher import Launcher
 from ..launch.local import Local
+from ..launch.preflight import check_accelerators, check_memory, check_paths
 from ..launch.prepare import make_job, smaller_sizes
+from ..launch.receipts import retire_compiled_name
 from ..launch.record import Launch, load_launch, place_for_record
 from ..launch.restarts import RestartPolicy
 from ..launch.site import DEFAULT_SITE, load_site, validated
@@ -47,6 +51,9 @@ def add_to(commands: Commands) -> None:
         parser.add_argument(
             "--min-processes", type=at_least(1), metavar="N", help="go on with so few if hosts are lost"
         )
+        parser.add_argument(
+            "--ignore-memory", action="store_true", help="launch a job that the planner says cannot fit"
+        )
         add_cpu_devices(parser)
 
 
@@ -64,7 +71,7 @@ def run(kind: str, args: argparse.Namespace) -> int:
         site=site,
         restart=RestartPolicy(0) if args.doctor else _policy(config, launcher, args),
     )
-    for warning in launcher.check(job):
+    for warning in _warnings(config, job, launcher, args):
         print(f"meshrun: warning: {warning}", file=sys.stderr)
     if args.dry_run:
         print(launcher.render(job).rstrip("\n"))
@@ -77,6 +84,7 @@ def run(kind: str, args: argparse.Namespace) -> int:
     record, began = place_for_record(folder, launcher), time.time()
     launch = Launch(kind, launcher, launcher.submit(job), began)
     launch.save(record)
+    retire_compiled_name(job.run_dir)
     if isinstance(launcher, Local):
         return launcher.run(job, launch.handle)
     print(f"Launched {job.name}. `meshrun status`, `logs` and `stop` take {folder.path}.", file=sys.stderr)
@@ -92,6 +100,18 @@ def _policy(config: RunConfig, launcher: Launcher, args: argparse.Namespace) -> 
         config.check_hosts(launcher.processes)
     smaller = smaller_sizes(config, launcher, args.min_processes, devices) if args.min_processes else ()
     return RestartPolicy(args.max_restarts, smaller=smaller, group=launcher.group or 1)
+
+
+def _warnings(config: RunConfig, job: Job, launcher: Launcher, args: argparse.Namespace) -> Iterator[str]:
+    """Also refuses a job that cannot work."""
+    yield from job.snapshot.warnings
+    yield from launcher.check(job)
+    if not args.cpu_devices:
+        yield from check_accelerators(launcher)
+    if not args.doctor:
+        yield from check_paths(config, job, launcher)
+    if not (args.doctor or args.cpu_devices):
+        yield from check_memory(config, launcher, may_refuse=not args.ignore_memory)
 
 
 def _check_free(folder: RunFolder) -> None:

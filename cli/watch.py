@@ -22,6 +22,9 @@ def add_to(commands: Commands) -> None:
     parsers = [add_command(commands, f.__name__, f) for f in (status, logs, stop)]
     for parser in parsers:
         parser.add_argument("folder", metavar="RUN", help="the run folder")
+        parser.add_argument(
+            "--trust", action="store_true", help="act on a launch.json that is not known to be yours"
+        )
     parsers[0].add_argument("--json", action="store_true", help="print JSON")
     parsers[1].add_argument(
         "--process", type=at_least(0), default=0, metavar="N", help="whose output; 0 by default"
@@ -31,7 +34,7 @@ def add_to(commands: Commands) -> None:
 
 def status(args: argparse.Namespace) -> None:
     """Print a run's state, step, loss, speed, time left and goodput."""
-    report = run_status(RunFolder(args.folder))
+    report = run_status(RunFolder(args.folder), args.trust)
     if args.json:
         print(json.dumps(report))
         return
@@ -61,15 +64,15 @@ def logs(args: argparse.Namespace) -> None:
             f"--process {args.process}: the job has processes 0 to {launch.launcher.processes - 1}."
         )
     if args.follow:
+        launch.require_harmless("logs")  # Following passes over a log that cannot be read.
         follow(launch, args.process, sys.stdout)
     else:
-        print(launch.launcher.logs(launch.handle, args.process), end="")
+        print(launch.logs(args.process), end="")
 
 
 def stop(args: argparse.Namespace) -> None:
     """Have a launched job save and end, and free what it holds."""
-    launch = _launch_of(args)
-    launch.launcher.stop(launch.handle)
+    _launch_of(args).stop()
     print(
         "Asked the job, if it still runs, to save and stop. `meshrun status` says when it has.",
         file=sys.stderr,
@@ -83,7 +86,7 @@ def follow(launch: Launch, process: int, out: TextIO) -> Progress:
         progress = launch.progress(_PATIENCE_SECONDS)
         if progress.state != "queued":
             try:
-                text = launch.launcher.logs(launch.handle, process)
+                text = launch.logs(process)
             except (InputError, RunError):
                 text = ""  # A host that is being replaced has no log, which is no reason to stop waiting.
             print(text.removeprefix(shown), end="", file=out, flush=True)
@@ -96,7 +99,7 @@ def follow(launch: Launch, process: int, out: TextIO) -> Progress:
 
 def _launch_of(args: argparse.Namespace) -> Launch:
     folder = RunFolder(args.folder)
-    if launch := load_launch(folder):
+    if launch := load_launch(folder, args.trust):
         return launch
     folder.require_run()
     raise InputError(f"{folder.path} was not started by `meshrun launch`. Use its terminal: Ctrl-C saves.")

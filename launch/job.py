@@ -1,5 +1,8 @@
 """What to run, apart from where. Every launcher renders the same `Job`."""
 
+import hashlib
+import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -26,6 +29,8 @@ class Job:
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
     """Added too, but never by way of a script, a manifest, a command line or a file."""
     restart: RestartPolicy = field(default_factory=RestartPolicy)
+    paths: Mapping[str, str] = field(default_factory=dict)
+    """The other files, folders and globs outside buckets that the hosts need, each with its config key."""
 
     def __post_init__(self) -> None:
         if self.processes < 1:
@@ -42,6 +47,12 @@ class Job:
                 "TPU_SKIP_MDS_QUERY goes to the hosts, and hides their slice from them. Unset it."
             )
         return warnings
+
+
+def job_name(run_dir: str) -> str:
+    """Readable, and different for different folders of the same name."""
+    words = "-".join(re.findall("[a-z0-9]+", run_dir.rpartition("/")[2].lower()))
+    return f"run-{words}"[:23].rstrip("-") + "-" + hashlib.sha256(os.fsencode(run_dir)).hexdigest()[:6]
 
 
 def worker_environment(host: int, members: Sequence[int], coordinator: str) -> dict[str, str]:

@@ -8,6 +8,7 @@ from .job import Job
 
 # What a launcher needs to find its job again. It is stored in the run folder as JSON, so it holds no secret.
 type Handle = dict[str, Any]
+type Command = Literal["status", "logs", "stop"]
 
 
 class Progress(NamedTuple):
@@ -68,6 +69,10 @@ class Launcher[S: Section](ABC):
     def check(self, job: Job) -> list[str]:
         """Raises InputError for what the scheduler would refuse, and returns warnings. Creates nothing."""
         return []
+
+    def risk(self, command: Command, handle: Handle) -> str | None:
+        """What harm the command could do if a stranger wrote the settings and the handle, to follow "would"."""
+        return None if command == "status" else "use your account on a job that it names, which may be any"
 
     @abstractmethod
     def render(self, job: Job) -> str:

@@ -16,7 +16,7 @@ from ..configs.section import Section, Size
 from ..journal import Journal, RunFolder
 from ..journal.lock import living_process
 from .job import Job, worker_environment
-from .launcher import Handle, Launcher, Progress
+from .launcher import Command, Handle, Launcher, Progress
 from .processes import free_port
 from .restarts import Restart
 from .supervise import log_path, supervise
@@ -35,6 +35,14 @@ class Local(Launcher[LocalSettings]):
     @property
     def processes(self) -> int:
         return self.settings.processes
+
+    def risk(self, command: Command, handle: Handle) -> str | None:
+        if handle["host"] != socket.gethostname():  # Then nothing is done.
+            return None
+        if command == "stop":
+            return f"signal process {handle['pid']!r}, which may be any of yours"
+        in_cache = Path(os.path.normpath(handle["logs"])).parent == Path(user_cache(), "logs")
+        return None if in_cache else f"read files in {handle['logs']!r}"
 
     def render(self, job: Job) -> str:
         coordinator = f"127.0.0.1:{free_port()}"

@@ -1,24 +1,29 @@
 """From what a user typed to a Job."""
 
-import hashlib
 import json
 import os
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import yaml
 
 from ..common.errors import InputError
-from ..common.paths import as_path
+from ..common.paths import as_path, is_remote
+from ..common.plugins import is_plugin_name
 from ..configs import RunConfig
 from ..configs.loading import config_from, read_tree
-from .job import Job
+from .job import Job, job_name
 from .launcher import Launcher
+from .receipts import COMPILED, compiled_name
 from .restarts import RestartPolicy
 from .site import Site, looks_secret
 from .snapshot import SNAPSHOT_CONFIG, take_snapshot
 
 _FORWARDED = re.compile(r"(JAX|XLA|LIBTPU)_\w+|TPU_SKIP_MDS_QUERY", re.ASCII)
+_PATH_KEYS = ("model.init_from", "run.branch_from", "data.tokenizer", "data.chat_template", "data.cache")
+# Each launcher sees to the run folder, and the other is each host's own.
+_NOT_SHARED_INPUT = ("run.dir", "checkpoint.local_dir")
 
 
 def make_job(
@@ -37,15 +42,23 @@ def make_job(
     secret_names = [*site.secrets, *filter(looks_secret, forwarded)]
     secrets = {key: os.environ[key] for key in secret_names if os.environ.get(key)}
     environment = {key: value for key, value in forwarded.items() if key not in secrets} | site.env
+    derived = {COMPILED: compiled_name(run_dir)}
+    if launcher.accelerators and launcher.accelerators.wanted:
+        derived["MESHRUN_ACCELERATORS"] = "1"
+    if secrets:
+        derived["MESHRUN_SECRETS"] = " ".join(secrets)
+    modules = [text.partition(":")[0] for text in _texts(config.to_dict()) if is_plugin_name(text)]
+    extras = [*launcher.extras, *_extras(config)]
     return Job(
         arguments=[command, SNAPSHOT_CONFIG, *overrides, *_absolute_paths(config), *flags],
-        snapshot=take_snapshot(yaml.safe_dump(tree, sort_keys=False), site, launcher.extras),
+        snapshot=take_snapshot(yaml.safe_dump(tree, sort_keys=False), site, extras, modules),
         run_dir=run_dir,
-        name=_job_name(run_dir),
+        name=job_name(run_dir),
         processes=launcher.processes,
-        environment=environment | ({"MESHRUN_SECRETS": " ".join(secrets)} if secrets else {}),
+        environment=environment | derived,
         secrets=secrets,
         restart=restart,
+        paths=_local_paths(config) if command == "train" else {},
     )
 
 
@@ -70,20 +83,57 @@ def smaller_sizes(config: RunConfig, launcher: Launcher, fewest: int, devices: i
     return tuple(sizes)
 
 
+def _extras(config: RunConfig) -> list[str]:
+    needs = {
+        "wandb": config.log.wandb,
+        "tensorboard": config.log.tensorboard,
+        "quantise": config.step.precision in ("fp8", "int8", "fp4"),
+    }
+    return [extra for extra, needed in needs.items() if needed]
+
+
 def _absolute_paths(config: RunConfig) -> Iterator[str]:
     """Overrides for the paths that are relative to this working directory, which the hosts don't start in."""
     given = config.to_keys()
-    anchored = config.model_copy(update={"data": config.data.anchored()}).to_keys()
-    tokenizer = config.data.tokenizer
-    is_file = tokenizer not in ("bytes", "chars") and as_path(tokenizer).exists()
-    for key in ["run.dir", "run.branch_from", *(["data.tokenizer"] if is_file else [])]:
-        anchored[key] = given[key] and str(as_path(given[key]))
-    for key, value in anchored.items():
+    for key, value in _anchored(config).to_keys().items():
         if value != given[key] or (value and key == "model.init_from"):  # Loading has anchored that one.
             yield f"{key}={value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)}"
 
 
-def _job_name(run_dir: str) -> str:
-    """Readable, and different for different folders of the same name."""
-    words = "-".join(re.findall("[a-z0-9]+", run_dir.rpartition("/")[2].lower()))
-    return f"run-{words}"[:23].rstrip("-") + "-" + hashlib.sha256(os.fsencode(run_dir)).hexdigest()[:6]
+def _anchored(config: RunConfig) -> RunConfig:
+    run, tokenizer = config.run, config.data.tokenizer
+    config = config.model_copy(update={"data": config.data.anchored()})
+    if tokenizer not in ("bytes", "chars") and not is_remote(tokenizer) and as_path(tokenizer).exists():
+        config = config.with_keys("data", tokenizer=str(as_path(tokenizer)))
+    parent = run.branch_from and str(as_path(run.branch_from))
+    return config.with_keys("run", dir=str(as_path(run.dir)), branch_from=parent)
+
+
+def _local_paths(config: RunConfig) -> dict[str, str]:
+    config = _anchored(config)
+    keys, data = config.to_keys(), config.data
+    named = [
+        *(("data.train", source.path) for source in data.train_sources),
+        *(("data.eval", source.path) for source in data.eval_sources),
+        *((key, keys[key] or "") for key in _PATH_KEYS),
+        # Any other key may hold a path too, such as a task's options.
+        *(
+            (key, text)
+            for key, value in keys.items()
+            for text in _texts(value)
+            if key not in _NOT_SHARED_INPUT and text.strip("/") and os.path.exists(text)
+        ),
+    ]
+    paths: dict[str, str] = {}
+    for key, text in named:
+        if os.path.isabs(text):
+            paths.setdefault(text, key)
+    return paths
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)

@@ -29,7 +29,7 @@ class Site(Section):
     python: Text | None = None
     """An interpreter on the hosts that has meshrun's dependencies, to use as it is."""
     extras: tuple[Text, ...] = ()
-    """Extras of meshrun for a host that has to install: `cuda`, `rocm`, `tpu`, `quantise`."""
+    """Extras of meshrun for a host that has to install: `cuda`, `rocm` or `tpu`. The config adds its own."""
     include: tuple[Text, ...] = ()
     """Files and folders to ship besides the Python modules of the working directory."""
     ssh: dict[str, Any] = Field(default_factory=dict)

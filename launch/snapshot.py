@@ -18,7 +18,7 @@ import sys
 import tarfile
 import tempfile
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
@@ -28,6 +28,7 @@ from packaging.requirements import Requirement
 from ..common.errors import InputError
 from ..common.paths import user_cache
 from .site import Site
+from .sources import choose_files
 
 SNAPSHOT_CONFIG = "@snapshot"
 MAX_BYTES = 64 * 2**20
@@ -37,11 +38,14 @@ PACKAGES = (
 )
 # Without its plug-in JAX would match, and then train on the host's CPU.
 _PLUGINS = {"tpu": "libtpu", "cuda": "jax-cuda12-plugin", "rocm": "jax-rocm7-plugin"}
+TESTED_LIBTPU = "0.0.53.3"
 
 
 @dataclass(frozen=True)
 class Snapshot:
     files: Mapping[str, bytes] = field(repr=False)
+    warnings: Sequence[str] = ()
+    """Of what was left out."""
 
     @functools.cached_property
     def archive(self) -> bytes:
@@ -85,27 +89,30 @@ class Snapshot:
         return folder
 
 
-def take_snapshot(config_yaml: str, site: Site, extras: Sequence[str] = ()) -> Snapshot:
+def take_snapshot(
+    config_yaml: str, site: Site, extras: Sequence[str] = (), modules: Iterable[str] = ()
+) -> Snapshot:
+    """`modules` are the user's own that the config names."""
     ours = {package: Path(find_spec(f"meshrun.{package}").origin).parent for package in PACKAGES}  # type: ignore
-    sources = {f"meshrun/{package}": folder for package, folder in ours.items()} | _users_code(
-        site, ours["cli"].parent
-    )
+    chosen, warnings = choose_files(ours, site.include, modules)
     files, size = {"code/meshrun/__init__.py": b""}, 0  # A namespace would merge with the host's own meshrun.
-    for name, root in sources.items():
-        for path in _files_under(root):
-            if (size := size + path.stat().st_size) > MAX_BYTES:
-                raise InputError(
-                    f"The code to ship passes {MAX_BYTES // 2**20} MiB at {path}. "
-                    "Keep data out of packages and of the site's `include`."
-                )
-            files[Path("code", name, path.relative_to(root)).as_posix()] = path.read_bytes()
+    for name, path in chosen.items():
+        if (size := size + path.stat().st_size) > MAX_BYTES:
+            raise InputError(
+                f"The code to ship passes {MAX_BYTES // 2**20} MiB at {path}. "
+                "Keep data out of packages and of the site's `include`."
+            )
+        files[f"code/{name}"] = path.read_bytes()
 
-    requirements = "".join(f"{line}\n" for line in _requirements([*site.extras, *extras])).encode()
+    extras = [*site.extras, *extras]
+    requirements = "".join(f"{line}\n" for line in _requirements(extras)).encode()
+    constraint = _libtpu() if "tpu" in extras else ""
     settings = {
         "meshrun_site_python": site.python or "",
         "meshrun_launching_python": sys.executable,
         "meshrun_python_version": "{}.{}".format(*sys.version_info),
-        "meshrun_environment": hashlib.sha256(requirements).hexdigest()[:12],
+        "meshrun_constraint": constraint,
+        "meshrun_environment": hashlib.sha256(requirements + constraint.encode()).hexdigest()[:12],
     }
     setup = [*(f"{name}={shlex.quote(value)}" for name, value in settings.items()), *site.setup]
     files |= {name: files[f"code/meshrun/launch/{name}"] for name in ("start.sh", "matches.py")}
@@ -115,7 +122,7 @@ def take_snapshot(config_yaml: str, site: Site, extras: Sequence[str] = ()) -> S
         "config.yaml": config_yaml.encode(),
     }
     files |= {f"code/meshrun-{importlib.metadata.version('meshrun')}.dist-info/METADATA": _metadata()}
-    return Snapshot(files)
+    return Snapshot(files, warnings)
 
 
 def _metadata() -> bytes:
@@ -123,29 +130,6 @@ def _metadata() -> bytes:
     return (
         f"Metadata-Version: 2.1\nName: meshrun\nVersion: {importlib.metadata.version('meshrun')}\n".encode()
     )
-
-
-def _users_code(site: Site, meshrun_root: Path) -> dict[str, Path]:
-    """What `import` finds in the working directory, and what the site includes."""
-    found = [
-        path
-        for path in sorted(Path.cwd().iterdir())
-        if path.suffix == ".py" or os.path.isfile(path / "__init__.py")
-        if path.name != "meshrun" and not (path.parent == meshrun_root and path.name in PACKAGES)
-    ]
-    included = [Path(name).expanduser().absolute() for name in site.include]
-    if missing := [path for path in included if not path.exists()]:
-        raise InputError(f"The site's `include` names {missing[0]}, which does not exist.")
-    return {path.name: path for path in found + included}
-
-
-def _files_under(root: Path) -> Iterator[Path]:
-    if root.is_file():
-        yield root
-    for folder, folders, names in root.walk():
-        # Hidden files hold caches, repositories and credentials.
-        folders[:] = [name for name in folders if name != "__pycache__" and not name.startswith(".")]
-        yield from (folder / name for name in names if not name.startswith(".") and (folder / name).is_file())
 
 
 def _requirements(extras: Sequence[str]) -> Iterator[str]:
@@ -160,6 +144,21 @@ def _requirements(extras: Sequence[str]) -> Iterator[str]:
             name = requirement.name + (
                 f"[{','.join(sorted(requirement.extras))}]" if requirement.extras else ""
             )
-            here = next(iter(importlib.metadata.distributions(name=requirement.name)), None)
-            yield f"{name}=={here.version}" if here else name
+            here = _version_here(requirement.name)
+            yield f"{name}=={here}" if here else f"{name}{requirement.specifier}"
     yield from (_PLUGINS[extra] for extra in dict.fromkeys(extras) if extra in _PLUGINS)
+
+
+def _libtpu() -> str:
+    """JAX leaves its last number open, so a host that replaces another would install a newer compiler."""
+    allowed = [
+        each.specifier
+        for each in map(Requirement, importlib.metadata.requires("jax") or [])
+        if each.name == "libtpu"
+    ]
+    versions = filter(None, [_version_here("libtpu"), TESTED_LIBTPU])
+    return next((f"libtpu=={each}" for each in versions if all(each in bounds for bounds in allowed)), "")
+
+
+def _version_here(name: str) -> str | None:
+    return next((each.version for each in importlib.metadata.distributions(name=name)), None)

@@ -16,8 +16,8 @@ _SCHEDULER_SECONDS = 0.5
 _BY_STATUS: dict[Any, str] = {Exit.FINISHED: "finished", Exit.START_AGAIN: "stopped"}
 
 
-def run_status(folder: RunFolder) -> dict[str, Any]:
-    launch = load_launch(folder)
+def run_status(folder: RunFolder, trust: bool = False) -> dict[str, Any]:
+    launch = load_launch(folder, trust)
     if not launch:
         folder.require_run()
     events, metrics = last_rows(folder.events_path), last_rows(folder.metrics_path)

@@ -15,16 +15,24 @@ from ..common.paths import is_remote, user_cache
 from ..common.process import on_return
 from ..common.storage import make_folder, write_atomically
 from ..journal import RunFolder
+from ..launch.receipts import COMPILED, compiled_name
 from . import hardware, hosts
 from .environment import set_option
 
 
 def use_compile_cache(folder: RunFolder) -> None:
-    """The hosts of a launched job may be replaced, so theirs is in the run folder."""
+    """The hosts of a launched job may be replaced, so theirs is in the run folder.
+
+    Loading a program runs it, and anyone may have filled `compiled/`. A job uses only a new folder within it.
+    """
+    name = os.environ.get(COMPILED)
     if _several_cpu_hosts():  # See `_compile_once`.
         _use_folder(None)
-    elif not jax.config.jax_compilation_cache_dir:
-        _use_folder(str((folder.path if hosts.launched() else user_cache()) / "compiled"))
+    else:
+        if hosts.several() and not name:
+            name = hosts.from_leader(compiled_name(str(folder.path)) if hosts.is_leader() else None)
+        if not jax.config.jax_compilation_cache_dir:
+            _use_folder(str(folder.path / "compiled" / name if name else user_cache() / "compiled"))
     if is_remote(jax.config.jax_compilation_cache_dir or ""):
         # JAX would hand XLA a folder within it for its autotuning, and XLA's GPU plugin knows only local files.
         set_option("jax_persistent_cache_enable_xla_caches", "none")

@@ -5,23 +5,28 @@ import shlex
 import subprocess
 import sys
 import time
+from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from ...common.errors import Exit, InputError, RunError
+from ...common.paths import is_remote, user_cache
 from ...configs.section import Section, Size, Text
 from ...journal import RunFolder
 from ..agent.board import Board, Outcome, new_launch
 from ..agent.script import agent_arguments, log_file
 from ..job import Job
-from ..launcher import Handle, Launcher, Progress
+from ..launcher import Command, Handle, Launcher, Progress
+from ..processes import run_tool
+from ..receipts import retire_compiled_name
 from ..record import Launch
 from .hosts import checked_hosts, is_address, read_host_file
 from .script import ssh_script
 
 # Hosts have installed what they need before any agent starts, so an agent has only to import.
 _JOIN_SECONDS = 120
+_LOG_SECONDS = 600
 _OPTIONS = ("BatchMode=yes", "ConnectTimeout=10", "ServerAliveInterval=5", "ServerAliveCountMax=3")
 
 
@@ -41,10 +46,12 @@ class SshSettings(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _resolve_hosts(cls, given: dict[str, Any]) -> dict[str, Any]:
+    def _resolve_hosts(cls, given: dict[str, Any], info: ValidationInfo) -> dict[str, Any]:
         """The run folder then records the hosts, and `logs` doesn't depend on a file that may change."""
         rest = dict(given)
         hosts, file = rest.pop("hosts", None), rest.pop("host_file", None)
+        if file and info.context == "stored":
+            raise InputError("a record lists its hosts, and names no host file")
         if bool(hosts) == bool(file):
             raise InputError("give either --hosts or --host-file, here or under `ssh` in the site file")
         return rest | {
@@ -74,6 +81,23 @@ class Ssh(Launcher[SshSettings]):
     @property
     def processes(self) -> int:
         return len(self.settings.hosts)
+
+    def hosts_see(self, path: str) -> bool:
+        """Each has a cache of its own. What else they mount shows only when a launch asks them."""
+        return not Path(path).is_relative_to(user_cache())
+
+    def check(self, job: Job) -> list[str]:
+        on_cpus = job.environment.get("JAX_PLATFORMS") == "cpu" and "--cpu-devices" not in job.arguments
+        return job.hidden_accelerators(tpus=False) if on_cpus else []
+
+    def risk(self, command: Command, handle: Handle) -> str | None:
+        if command == "logs" and self.settings.option:
+            return f"give ssh the options {list(self.settings.option)}, and some options run commands"
+        if command == "stop" and not is_remote(handle["run_dir"]):
+            board = Path(_board(handle).path)
+            if any(path.is_symlink() for path in (board.parent, board, *board.glob("*"))):
+                return f"write through a link in {board.parent}"
+        return None
 
     def render(self, job: Job) -> str:
         call = _python("record", self.settings.model_dump_json(exclude_unset=True), job.run_dir)
@@ -106,7 +130,9 @@ class Ssh(Launcher[SshSettings]):
     def logs(self, handle: Handle, process: int) -> str:
         host, log = self.settings.hosts[process], log_file(handle["launch"], process)
         script = f"[[ ! -e {log} ]] || cat {log}".encode()
-        done = subprocess.run([*self._ssh(), host, "bash", "-s"], input=script, capture_output=True)
+        # The host may be one that a stranger's record names.
+        command = [*self._ssh(), "-o", "ForwardAgent=no", "-o", "ForwardX11=no", host, "bash", "-s"]
+        done = run_tool(command, _LOG_SECONDS, "Install OpenSSH's client.", input=script)
         if done.returncode:
             raise RunError(f"Cannot read the log on {host}: {done.stderr.decode(errors='replace').strip()}")
         return done.stdout.decode(errors="replace")
@@ -144,6 +170,7 @@ def record(settings: str, run_dir: str, launch: str) -> None:
     """For the script, when it is run by hand."""
     launcher = Ssh(SshSettings.model_validate_json(settings))
     Launch("ssh", launcher, _handle(run_dir, launch), time.time()).save(RunFolder(run_dir).launch_path)
+    retire_compiled_name(run_dir)
 
 
 def abandon(run_dir: str, launch: str) -> None:

@@ -1,5 +1,6 @@
 """The bash script that starts a job over ssh. `--dry-run` prints it, and a launch runs it."""
 
+import re
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -76,6 +77,7 @@ def ssh_script(
             if shared
             else []
         ),
+        *(_path_check(key, path) for path, key in job.paths.items()),
         *([_port_check(port)] if port else []),
     ]
     secrets = [f"printf '%s\\0' \"{name}=${name}\"" for name in job.secrets]
@@ -116,6 +118,13 @@ def ssh_script(
 def _function(name: str, *pieces: str) -> str:
     # Not indented: a quoted value may hold newlines.
     return f"{name}() {{\n" + "".join(piece.removesuffix("\n") + "\n" for piece in pieces) + "}\n"
+
+
+def _path_check(key: str, path: str) -> str:
+    """Only a warning, as the site's `setup` may yet mount it, and a run that resumes reads less."""
+    before_any_glob = re.sub(r"(?s)[^/]*[*?\[].*", "", path)
+    warning = f"warning: {key} is {path}, which this host does not have. Use gs:// or storage that all mount."
+    return f"test -e {shlex.quote(before_any_glob)} || printf '%s\\n' {shlex.quote(warning)}"
 
 
 def _port_check(port: int) -> str:

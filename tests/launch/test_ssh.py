@@ -1,6 +1,7 @@
 """The ssh launcher, with a stand-in `ssh` that runs commands here. tests/cluster has the real one."""
 
 import dataclasses
+import json
 import os
 import shutil
 import subprocess
@@ -12,12 +13,12 @@ from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
 from meshrun.cli.arguments import parse
-from meshrun.cli.main import build_parser
+from meshrun.cli.main import build_parser, run
 from meshrun.configs import InputError
 from meshrun.journal import RunFolder
 from meshrun.launch.agent.board import Beat, Board, Orders, Outcome
 from meshrun.launch.job import Job
-from meshrun.launch.record import load_launch
+from meshrun.launch.record import Launch, load_launch
 from meshrun.launch.restarts import RestartPolicy
 from meshrun.launch.site import validated
 from meshrun.launch.snapshot import Snapshot
@@ -142,6 +143,37 @@ def test_the_coordinators_address_is_one_that_others_can_reach(
     monkeypatch.setenv("ARRIVES_AT", arrives_at)
     ssh(hosts="alias", address=given).submit(job_in(hosts / "run", processes=1))
     assert received(hosts / "alias")[1]["MESHRUN_ADDRESS"] == address
+
+
+def test_a_host_says_which_paths_it_lacks(hosts, capfd):
+    paths = {f"{hosts}/*/[ab].txt": "data.train", f"{hosts}/it's $(absent)/*.txt": "data.eval"}
+    ssh(hosts="ash").submit(job_in(hosts / "run", processes=1, paths=paths))
+    [line] = capfd.readouterr().err.splitlines()
+    assert line.startswith(f"ash: warning: data.eval is {hosts}/it's $(absent)/*.txt, which this host")
+
+
+@pytest.mark.parametrize("flags", [[], ["--follow"]])
+def test_ssh_gets_a_records_options_only_if_they_are_the_users_own(hosts, capsys, flags):
+    handle, record = {"run_dir": str(hosts / "run"), "launch": "one", "time": 0}, hosts / "run/launch.json"
+    Launch("ssh", ssh(hosts="ash", option=["Port=2222"]), handle, 1.0).save(RunFolder("run").launch_path)
+    assert run(["logs", "run", *flags]) == 0
+    assert "-o Port=2222" in (hosts / "command-lines").read_text()
+
+    (hosts / "command-lines").unlink()
+    record.write_text(record.read_text().replace("Port=2222", "ProxyCommand=theirs"))
+    assert [run(["logs", "run", *flags]), run(["status", "run"]), run(["stop", "run"])] == [2, 0, 0]
+    assert "['ProxyCommand=theirs']" in capsys.readouterr().err
+    assert not (hosts / "command-lines").exists()
+    assert run(["logs", "run", "--trust", *flags]) == 0
+    assert "-o ProxyCommand=theirs" in (hosts / "command-lines").read_text()
+
+
+def test_someone_elses_launch_without_options_is_read_with_no_agent_forwarded(hosts):
+    handle = {"run_dir": "/moved", "launch": "one", "time": 0}
+    record = {"format": 1, "launcher": "ssh", "settings": {"hosts": ["ash"]}, "handle": handle, "time": 1}
+    (hosts / "launch.json").write_text(json.dumps(record))
+    assert run(["logs", "."]) == 0
+    assert "-o ForwardAgent=no" in (hosts / "command-lines").read_text()
 
 
 def test_an_unreachable_host_is_named_before_any_is_touched(hosts, capfd):

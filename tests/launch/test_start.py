@@ -16,8 +16,10 @@ from tests.support import ROOT, TINY, losses, wait_for
 UV = f"""#!/bin/bash
 echo "$1" >>"$HOME/calls"
 if [[ $1 == venv ]]; then
+  [[ " $* " != *" ${{NO_SUCH_PYTHON:-none}} "* ]] || exit 2
   mkdir -p "${{@: -1}}/bin" && ln -s {shlex.quote(sys.executable)} "${{@: -1}}/bin/python"
 else
+  echo "$UV_DEFAULT_INDEX $(<"${{@: -1}}")" >"$HOME/asked"
   until [[ -s $HOME/verdict ]]; do sleep 0.02; done
   exit "$(<"$HOME/verdict")"
 fi
@@ -49,7 +51,9 @@ def start(tmp_path):
 
 
 def test_a_matching_interpreter_is_used_as_it_is(start, tmp_path):
-    host = start(f"pytest[dev]=={pytest.__version__}\nhypothesis\n", "a b", "$HOME", setup="echo noise")
+    host = start(
+        f"pytest[dev]=={pytest.__version__}\nhypothesis<1000,>=1\n", "a b", "$HOME", setup="echo noise"
+    )
     assert host.communicate() == (f"{sys.executable}|a b|$HOME", "noise\n")
     assert not (tmp_path / "calls").exists()
 
@@ -82,6 +86,27 @@ def test_a_failed_installation_is_explained_and_never_used(start, tmp_path):
         assert "cannot install on" in host.communicate()[1]
         assert host.returncode == 2
     assert (tmp_path / "calls").read_text().split() == ["venv", "pip"] * 2
+
+
+@pytest.mark.parametrize(("lacking", "status"), [("3.99", 0), ("--python", 2)])
+def test_another_python_will_do_and_having_none_is_explained(start, tmp_path, lacking, status):
+    (tmp_path / "verdict").write_text("0")
+    host = start("pytest==0", setup=f"meshrun_python_version=3.99; export NO_SUCH_PYTHON={lacking}")
+    assert ("UV_PYTHON_INSTALL_MIRROR" in host.communicate()[1], host.returncode) == (bool(status), status)
+
+
+def test_uv_is_given_pips_mirror_and_the_constraint(start, tmp_path):
+    (tmp_path / "verdict").write_text("0")
+    (tmp_path / "bin/uv").rename(tmp_path / "uv")
+    pip = """python3() {
+      case $3 in
+        install) mkdir -p "$7/bin" && cp ~/uv "$7/bin" ;;
+        config) echo https://mirror.invalid/simple ;;
+        *) false ;;
+      esac
+    }"""
+    start("pytest==0", setup=f"meshrun_constraint=libtpu==1\n{pip}").communicate()
+    assert (tmp_path / "asked").read_text() == "https://mirror.invalid/simple libtpu==1\n"
 
 
 @pytest.mark.slow
