@@ -60,7 +60,7 @@ def read_checked[T](path: Path, checksums: dict[str, int], like: T, checksummer:
     arrays = _read(path, like)
     wrong = [name for name, value in checksummer(arrays).by_name().items() if value != checksums.get(name)]
     # Each host has checksummed its own replicas, so only together do they know.
-    if wrong := next(filter(None, hosts.gather(wrong)), None):
+    if wrong := hosts.first(wrong[:1]):
         raise Damaged(path, f"{wrong[0]} fails its checksum")
     return arrays
 
@@ -78,7 +78,7 @@ def _read[T](path: Path, like: T) -> T:
         _mute_echoes()
         cause = error.__cause__ or error
         problem = f"{type(cause).__name__}: {' '.join(str(cause).split())[:300]}"
-    if problem := next(filter(None, hosts.gather(problem)), None):
+    if problem := hosts.first(problem):
         if _NOT_DAMAGE.search(problem):
             raise RunError(f"Cannot read the checkpoint {path} ({problem}).")
         raise Damaged(path, f"it cannot be read ({problem})")

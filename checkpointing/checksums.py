@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -12,22 +11,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
-from jaxtyping import Array, Bool, PyTree, Shaped, UInt32
+from jaxtyping import Array, Bool, PyTree, UInt32
 
 from ..models.trees import by_name
 from ..sharding.axes import mesh_axes
 from ..sharding.layout import Layout
 from ..sharding.placement import fetched, in_host_memory, on_device
 
-# Where kernels add in no fixed order, honest results differ by rounding, and this much is forgiven.
-_TOLERANCE = 1e-3
-
 
 class StateChecksums(NamedTuple):
     checksums: PyTree[UInt32[Array, ""]]
     """Of each array, and the same on every mesh."""
     finite: Bool[Array, ""]
-    fingerprints: Shaped[Array, " devices"]
+    fingerprints: UInt32[Array, " devices"]
     """A fingerprint of all that each device holds, in the order of the mesh."""
     outvoted: Bool[Array, " devices"]
     """Whose copy of some array is not that of most who hold it."""
@@ -65,12 +61,8 @@ class Checksummer:
             self._compiled[here] = compile(self.program(here), list(here))
 
     def program(self, like: tuple[jax.ShapeDtypeStruct, ...]) -> Any:
-        # A GPU's kernels add in no fixed order unless they are told to.
-        ordered = "--xla_gpu_deterministic_ops=true" in os.environ.get("XLA_FLAGS", "")
-        exact = ordered or self._layout.device.platform != "gpu"
-
         def checksum_state(arrays: list[Array]) -> StateChecksums:
-            return _checksum_state(arrays, like, exact)
+            return _checksum_state(arrays, like)
 
         return self._layout.jit(checksum_state, out_shardings=self._layout.sharding())
 
@@ -79,18 +71,18 @@ class Checksummer:
         return (self._compiled[like].result() if like in self._compiled else self.program(like))(arrays)
 
 
-def _checksum_state(tree: PyTree, like: PyTree[jax.ShapeDtypeStruct], exact: bool) -> StateChecksums:
+def _checksum_state(tree: PyTree, like: PyTree[jax.ShapeDtypeStruct]) -> StateChecksums:
     arrays, places = jax.tree.leaves(tree), [each.sharding for each in jax.tree.leaves(like)]
     mesh, specs = places[0].mesh, [place.spec for place in places]
     checksums = jax.tree.map(checksum, tree)
     # An optimiser may start a scalar, such as its best loss so far, at infinity.
     finite = jnp.stack([jnp.isfinite(x).all() if x.ndim else ~jnp.isnan(x) for x in arrays]).all()
-    if mesh.size == 1 and exact:
+    if mesh.size == 1:
         return StateChecksums(
             checksums, finite, jnp.stack(jax.tree.leaves(checksums)).sum()[None], jnp.zeros(1, bool)
         )
     each_device = PartitionSpec(mesh.axis_names)
-    compare = functools.partial(_compare_replicas, specs=specs, mesh=mesh, exact=exact)
+    compare = functools.partial(_compare_replicas, specs=specs, mesh=mesh)
     compare = jax.shard_map(compare, in_specs=(specs,), out_specs=each_device, check_vma=False)
     return StateChecksums(checksums, finite, *compare(arrays))
 
@@ -113,21 +105,16 @@ def checksum(array: Array) -> UInt32[Array, ""]:
     return (bits ^ (bits >> 16)).sum(dtype=jnp.uint32)
 
 
-def agree(a: Shaped[Array, " n"], b: Shaped[Array, "*n"]) -> Bool[Array, " n"]:
-    """Whether fingerprints match."""
-    return a == b if a.dtype == jnp.uint32 else abs(a - b) <= _TOLERANCE * abs(b)
-
-
 def _compare_replicas(
-    shards: list[Array], specs: list[PartitionSpec], mesh: Mesh, exact: bool
-) -> tuple[Shaped[Array, " 1"], Bool[Array, " 1"]]:
+    shards: list[Array], specs: list[PartitionSpec], mesh: Mesh
+) -> tuple[UInt32[Array, " 1"], Bool[Array, " 1"]]:
     by_replicas = defaultdict(list)
     for shard, spec in zip(shards, specs, strict=True):
         copies = tuple(axis for axis, size in mesh.shape.items() if size > 1 and axis not in mesh_axes(*spec))
-        by_replicas[copies].append(checksum(shard) if exact else abs(shard).sum(dtype=jnp.float32))
+        by_replicas[copies].append(checksum(shard))
     fingerprints = {copies: jnp.stack(each).sum() for copies, each in by_replicas.items()}
     outvoted = jnp.zeros(1, bool)
     for copies, mine in fingerprints.items():
         if copies:
-            outvoted |= agree(jax.lax.all_gather(mine, copies), mine).mean() <= 0.5
+            outvoted |= (jax.lax.all_gather(mine, copies) == mine).mean() <= 0.5
     return jnp.stack([*fingerprints.values()]).sum()[None], outvoted

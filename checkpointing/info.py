@@ -7,7 +7,7 @@ from ..common.errors import InputError
 from ..common.paths import Path
 from ..configs import RunConfig
 from ..configs.data import DataConfig
-from ..configs.loading import config_from
+from ..configs.loading import stored_config
 from ..corpus import Corpus
 from ..journal import RunFolder, find_checkpoint
 
@@ -53,7 +53,7 @@ def load_info(folder: RunFolder, step: int) -> CheckpointInfo:
     return CheckpointInfo(
         folder,
         step,
-        config_from(record["config"]),
+        stored_config(record["config"]),
         record["past_data"],
         record["checksums"],
         record["useful_seconds"],

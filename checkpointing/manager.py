@@ -1,5 +1,8 @@
 """Restores, saves and rolls back one run. Every host makes the same calls, and gets the same answers."""
 
+import contextlib
+import functools
+import math
 import time
 from collections.abc import Callable
 from typing import Any, Protocol, Self
@@ -73,7 +76,7 @@ class CheckpointManager[S: State]:
         """`config` is stored as it is, but for the skips. `fence` returns only if the folder is still this job's."""
         self._stored_config, self._corpus, self._folder, self._source = config, corpus, folder, source
         self._journal, self._goodput, self._fence = journal, goodput, fence
-        self._provenance = provenance
+        self._provenance, self._place = provenance, str(folder.path)
         self._layout, self._settings = source.model.layout, config.checkpoint
         self._writers: list[AsyncWriter] = []  # The durable one first.
         self.checksummer = Checksummer(self._layout)
@@ -108,13 +111,18 @@ class CheckpointManager[S: State]:
             return self._writers[0]
         return next((writer for writer in self._writers if step >= writer.schedule.next_step), None)
 
+    @property
+    def scheduled(self) -> bool:
+        """A save by the clock has no step until one has been timed."""
+        return all(math.isfinite(writer.schedule.next_step) for writer in self._writers)
+
     def maybe_save(self, step: int, state: S, step_seconds: float, changed: bool) -> None:
         """Starts a save if one is due and the weights have `changed`. It ends in the background."""
-        self._reschedule(step, step_seconds)
+        self.reschedule(step, step_seconds)
         if changed and (writer := self.due(step)):
             with TraceAnnotation(PAUSE):
                 self._save(writer, step, state)
-            self._reschedule(step, step_seconds)
+            self.reschedule(step, step_seconds)
 
     def save_and_wait(self, step: int, state: S) -> None:
         """Returns only once that step is in the run folder."""
@@ -143,6 +151,7 @@ class CheckpointManager[S: State]:
     def roll_back(self, anomaly: Anomaly, cause: str) -> S:
         """Restores the best checkpoint from before it, and moves later ones aside. Call `drain` first."""
         recovery, data = self._stored_config.recovery, self._stored_config.data
+        self._find_folder()
         recent, kept = hosts.from_leader(
             self._rollbacks_and_kept(anomaly.step) if hosts.is_leader() else (0, [])
         )
@@ -186,10 +195,28 @@ class CheckpointManager[S: State]:
             (self._local_tier(), self._settings.local_every),
         )
         self._writers = [
-            AsyncWriter(tier, SaveSchedule(every, step, failures), self._journal, self._fence)
+            AsyncWriter(tier, SaveSchedule(every, step, failures), self._journal)
             for tier, every in tiers
             if tier
         ]
+
+    def _find_folder(self) -> str:
+        """Where the leader's lock has followed it to, if someone has moved it."""
+        with contextlib.suppress(Exception):  # Failing storage is for the save to report.
+            self._fence()
+        if (place := hosts.from_leader(str(self._folder.path))) != self._place:
+            say(f"The run folder has moved. Going on in {place}; resume with {place}/config.yaml.")
+        if not hosts.is_leader():
+            self._folder.follow(place)
+        self._place = place
+        return place
+
+    def _require_folder_at(self, place: str) -> None:
+        self._fence()
+        if str(self._folder.path) != place:
+            raise RunError("the run folder was moved during the save")
+        if not self._folder.holds_run():
+            raise RunError("the run folder has been deleted, or moved to another disk")
 
     def _local_tier(self) -> LocalTier | None:
         root = self._settings.local_dir
@@ -203,6 +230,7 @@ class CheckpointManager[S: State]:
             self._settle(writer)
             if writer not in self._writers:
                 return
+            fence = functools.partial(self._require_folder_at, self._find_folder())
             useful_seconds = round(self._goodput.seconds()["steps"], 3)
             info = CheckpointInfo(
                 self._folder,
@@ -214,13 +242,13 @@ class CheckpointManager[S: State]:
                 self._provenance,
             )
             stored = to_stored(self._source.placements, state)
-            writer.save(info, stored, self.checksummer(stored), prune=not state.suspect)
+            writer.save(info, stored, self.checksummer(stored), fence, prune=not state.suspect)
             for faster in self._writers[1:]:
                 faster.schedule.restart(step)
             # Or the watchdog of a quicker host would count this against its next step.
             hosts.barrier("copied")
 
-    def _reschedule(self, step: int, step_seconds: float) -> None:
+    def reschedule(self, step: int, step_seconds: float) -> None:
         """Hears how the saves in flight have ended, and plans the next ones by the leader's clock."""
         writers = self._writers[:]
         for writer, finished in zip(writers, hosts.from_leader([w.finished() for w in writers]), strict=True):
@@ -297,7 +325,7 @@ class CheckpointManager[S: State]:
             same_run = save["signature"] == local.signature(self._stored_config, self._past_data(step))
             if same_run and durable_step < step < self._stored_config.run.steps:
                 shards = local.read(step, save["attempt"])
-                if all(hosts.gather(bool(shards))) and shards:
+                if not hosts.first(not shards) and shards:
                     self._goodput.rewind(save["useful_seconds"])
                     state = to_live(placements, from_host(shards, stored_shapes(placements)))
                     return state, str(local.path(step, save["attempt"]))

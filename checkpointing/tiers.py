@@ -72,10 +72,9 @@ class DurableTier:
     def discard(self, step: int) -> None:
         if hosts.is_leader():
             time.sleep(_STRAGGLER_SECONDS)
-            if (
-                step not in self._folder.checkpoint_steps()
-            ):  # The marker may have landed though its write failed.
-                self._folder.delete_checkpoint(step)
+            # The marker may have landed though its write failed.
+            if step not in self._folder.checkpoint_steps():
+                self._folder.discard_checkpoint(step)
 
     def prune(self, step: int) -> None:
         if hosts.is_leader():

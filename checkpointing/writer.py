@@ -61,18 +61,22 @@ class SaveSchedule:
 
 
 class AsyncWriter:
-    def __init__(
-        self, tier: Tier, schedule: SaveSchedule, journal: Journal, fence: Callable[[], None]
-    ) -> None:
-        """`fence` returns only if the run folder is still this job's."""
-        self.tier, self.schedule, self._journal, self._fence = tier, schedule, journal, fence
+    def __init__(self, tier: Tier, schedule: SaveSchedule, journal: Journal) -> None:
+        self.tier, self.schedule, self._journal = tier, schedule, journal
         self.saved_step: int | None = None
         self._background = ThreadPoolExecutor(1, tier.event, hosts.open_channel, (tier.event,))
         self._finishing: Future[str | None] | None = None
         self._step = self._failures = 0
 
-    def save(self, info: CheckpointInfo, state: PyTree, checksums: StateChecksums, prune: bool) -> None:
-        """Returns once the state is in host memory. `info` gets its checksums as it is committed."""
+    def save(
+        self,
+        info: CheckpointInfo,
+        state: PyTree,
+        checksums: StateChecksums,
+        fence: Callable[[], None],
+        prune: bool,
+    ) -> None:
+        """Returns once the state is in host memory. It is committed, with its checksums, only if `fence` returns."""
         self.settle()
         step, began = info.step, time.monotonic()
         starting: Future[Callable[[], None]] = Future()
@@ -83,7 +87,7 @@ class AsyncWriter:
         self._step, blocked = step, time.monotonic() - began
         self.schedule.restart(step)
         self._finishing = self._background.submit(
-            self._finish, info, lambda: starting.result()(), checksums, prune, began, blocked
+            self._finish, info, lambda: starting.result()(), checksums, fence, prune, began, blocked
         )
 
     def finished(self) -> bool:
@@ -116,6 +120,7 @@ class AsyncWriter:
         info: CheckpointInfo,
         wait: Callable[[], None],
         checksums: StateChecksums,
+        fence: Callable[[], None],
         prune: bool,
         began: float,
         blocked: float,
@@ -123,7 +128,7 @@ class AsyncWriter:
         step = info.step
 
         def commit() -> None:
-            self._fence()
+            fence()
             self._journal.flush()  # A resume from this step will never write these metrics again.
             details = self.tier.commit(dataclasses.replace(info, checksums=checksums.by_name()))
             seconds = time.monotonic() - began
@@ -134,7 +139,7 @@ class AsyncWriter:
             if self.tier.durable:
                 say(f"Saved step {step}.")
 
-        error = next(filter(None, hosts.gather(_error_of(wait))), None)
+        error = hosts.first(_error_of(wait))
         checksums = jax.device_get(checksums)
         intact = checksums.finite and not checksums.outvoted.any()
         if intact and not error:
@@ -142,6 +147,7 @@ class AsyncWriter:
         # What is left now goes at the next save, or the next start.
         with contextlib.suppress(Exception):
             if error or not intact:
+                _error_of(fence)  # It finds the folder, should that have moved.
                 self.tier.discard(step)
             elif prune:
                 self.tier.prune(step)

@@ -4,10 +4,10 @@ import sys
 
 from ..common.errors import InputError
 from ..common.paths import as_path
-from ..common.storage import children
 from ..configs.families import CustomConfig
 from ..configs.hub.config_json import config_for_hub
 from ..configs.hub.init_from import describe
+from ..inference.destination import check_destination, filling
 from ..inference.source import open_model
 from ..runtime.environment import configure_jax
 from .arguments import MODEL_HELP, Commands, add_command
@@ -33,23 +33,16 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"Transformers does not know {config.model.family}. Open the checkpoint with Orbax.")
     if args.adapter and not (config.model.lora and config.model.init_from):
         raise InputError("--adapter needs a run with model.lora and model.init_from. Leave the flag out.")
-    if children(folder) or (folder.exists() and not folder.is_dir()):
-        raise InputError(
-            f"{folder} is not empty, and old files could pass for new. Delete it, or name another."
-        )
+    check_destination(folder)
     hf_config = config_for_hub(config.model.as_family(), config.data.seq_len)
     os.environ["JAX_PLATFORMS"] = "cpu"  # Whatever accelerator is here may be busy training.
     configure_jax()
     from ..inference.export import export_adapter, export_model
 
-    try:
+    with filling(folder):
         if info and args.adapter:
             export_adapter(info, config, tokenizer, folder, args.dtype)
         else:
             has_tokenizer = info or describe(args.model)[1]
             export_model(info, config, hf_config, tokenizer if has_tokenizer else None, folder, args.dtype)
-    except OSError as error:
-        raise InputError(
-            f"Cannot write to {folder} ({error.strerror}). Name a writable folder with room."
-        ) from None
     print(f"Wrote {folder}.", file=sys.stderr)

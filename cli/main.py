@@ -13,6 +13,7 @@ from ..common.errors import Exit, InputError, RunError
 from ..journal.faults import without_secrets
 from ..runtime import hosts
 from ..runtime.console import NeverFailing
+from ..runtime.distributed import PeersMissing
 from ..trainer import Stopped
 from .arguments import Parser, parse
 
@@ -52,6 +53,9 @@ def run(argv: Sequence[str]) -> int:
         return _fail(error, Exit.BAD_INPUT)
     except Stopped as error:
         return _fail(error, Exit.START_AGAIN) if hosts.is_leader() else Exit.START_AGAIN
+    except PeersMissing as error:
+        # Kubernetes may take hours to replace a pod, and would count every wait for it as a failure.
+        os._exit(_fail(error, Exit.START_AGAIN if "JOB_COMPLETION_INDEX" in os.environ else Exit.FAILED))
     except RunError as error:
         return _fail(error, Exit.FAILED)
     except KeyboardInterrupt:

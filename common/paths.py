@@ -3,11 +3,16 @@
 import contextlib
 import os
 
-from etils.epath import Path
+from etils.epath import Path, gpath
 
 from .errors import InputError
 
 __all__ = ["Path", "as_path", "is_remote", "same_folder", "user_cache"]
+
+# Wherever TensorFlow is installed, as on Colab and Kaggle, etils would use its files and errors in place of gcsfs's.
+os.environ["EPATH_USE_TF"] = "0"
+with contextlib.suppress(AttributeError):  # A notebook may have had it decide already.
+    gpath._is_tf_installed.cache_clear()
 
 
 def is_remote(path: str | os.PathLike[str]) -> bool:

@@ -26,6 +26,11 @@ def children(folder: Path) -> list[Path]:
         return []
 
 
+def size_of(file: Path) -> int:
+    # etils looks up the owner's name, and fails for the nameless owners of a container's volumes.
+    return file.stat().length if is_remote(file) else os.path.getsize(file)
+
+
 def make_folder(folder: Path) -> None:
     if not is_remote(folder):  # A bucket needs no folders, and gcsfs would create a misspelt bucket.
         folder.mkdir(parents=True, exist_ok=True)
@@ -42,11 +47,15 @@ def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
             fsspec_backend.fs(path).put_file(file.name, os.fspath(path))
         return
     draft = path.parent / f".{path.name}.draft"
-    with open(draft, "wb") as file:
-        file.writelines(chunks)
-        file.flush()
-        os.fsync(file.fileno())
-    os.replace(draft, path)
+    try:
+        draft.unlink(missing_ok=True)
+        with open(draft, "xb") as file:  # Which follows no link that the folder's last owner has left.
+            file.writelines(chunks)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def write_json(path: Path, value: Any) -> None:

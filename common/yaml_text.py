@@ -11,6 +11,8 @@ from .errors import InputError
 from .paths import Path, as_path
 
 MAX_BYTES = 64 * 1024
+# With every default spelt out, what meshrun writes is many times what a user may.
+MAX_STORED_BYTES = 256 * MAX_BYTES
 MAX_VALUES = 50_000
 
 

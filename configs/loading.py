@@ -9,17 +9,15 @@ from pydantic import ValidationError
 
 from ..common.errors import InputError
 from ..common.paths import Path, as_path
+from ..common.plugins import refuse_code_in
 from ..common.run_files import CONFIG, is_run_folder
-from ..common.yaml_text import MAX_BYTES, parse_yaml, read_yaml
+from ..common.yaml_text import MAX_BYTES, MAX_STORED_BYTES, parse_yaml, read_yaml
 from .families.subclasses import with_base
 from .hub.init_from import forget_shape, with_source
 from .messages import explain, suggest
 from .schema import RunConfig
 
 type Overrides = Iterable[str] | Mapping[str, Any]
-
-# With every default spelt out, what meshrun writes is many times what a user may.
-_MOST_STORED_BYTES = 256 * MAX_BYTES
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.yaml"))}
 
@@ -34,9 +32,12 @@ def require_config(config: object) -> None:
         raise InputError(f"A config is needed, not a {type(config).__name__}. Get one from load_config.")
 
 
-def read_tree(name_or_path: str | os.PathLike[str]) -> dict[str, Any]:
-    """The keys that a file and its ancestors state, unchecked and with nothing derived."""
-    return _read(os.fspath(name_or_path), extended_by=())
+def read_tree(name_or_path: str | os.PathLike[str], to_run: bool = True) -> dict[str, Any]:
+    """The keys that a file and its ancestors state, unchecked and with nothing derived.
+
+    If it is `to_run`, a run folder's config may name no code in that folder.
+    """
+    return _read(os.fspath(name_or_path), (), to_run)
 
 
 def config_from(values: Mapping[str, Any], overrides: Overrides = ()) -> RunConfig:
@@ -50,33 +51,37 @@ def config_from(values: Mapping[str, Any], overrides: Overrides = ()) -> RunConf
         _assign(tree, key, os.fspath(value) if isinstance(value, os.PathLike) else copy.deepcopy(value))
     if isinstance(model := tree.get("model"), dict):
         tree["model"] = with_base(model)
-    tree = with_source(tree)
+    return stored_config(with_source(tree))
+
+
+def stored_config(tree: dict[str, Any]) -> RunConfig:
+    """From keys that need nothing derived. It imports no code and fetches no model."""
     try:
         return RunConfig.model_validate(tree)
     except ValidationError as error:
         raise InputError(explain(error, tree)) from None
 
 
-def _read(name: str, extended_by: tuple[Path, ...]) -> dict[str, Any]:
+def _read(name: str, extended_by: tuple[Path, ...], to_run: bool) -> dict[str, Any]:
     path = _locate(name, extended_by[-1] if extended_by else None)
     if path in extended_by:
         raise InputError(f"{path} extends itself, by way of {extended_by[-1]}. Remove one `extends`.")
     of_a_run = path.name == CONFIG and is_run_folder(path.parent)
     in_a_snapshot = os.fspath(path.parent) == os.environ.get("MESHRUN_SNAPSHOT")
-    most_bytes = _MOST_STORED_BYTES if of_a_run or in_a_snapshot else MAX_BYTES
+    most_bytes = MAX_STORED_BYTES if of_a_run or in_a_snapshot else MAX_BYTES
     tree = read_yaml(path, f"the config {path}", "Name a YAML file.", most_bytes)
     if not tree:  # More likely a failed copy than a wish for every default.
         raise InputError(f"{path} is empty. Write `extends: quickstart` into it, and the keys to change.")
     if not isinstance(tree, dict):
         raise InputError(f"{path} must hold sections, such as `model: {{layers: 4}}`.")
     if of_a_run and isinstance(tree.get("run"), dict) and as_path(tree["run"].get("dir", "")) != path.parent:
-        tree["run"]["dir"] = str(
-            path.parent
-        )  # The folder has been copied or moved, or is named from elsewhere.
+        tree["run"]["dir"] = str(path.parent)  # It has been copied or moved, or is named from elsewhere.
     parent = tree.pop("extends", None)
     if not isinstance(parent, str | None):
         raise InputError(f"{path}: `extends` takes one preset or file.")
-    merged = _read(parent, (*extended_by, path)) if parent else {}
+    merged = _read(parent, (*extended_by, path), to_run) if parent else {}
+    if of_a_run and to_run:
+        refuse_code_in(path.parent, [tree, merged])
     if _has_source(tree):
         forget_shape(merged)
     for section, keys in tree.items():

@@ -63,8 +63,21 @@ def _unknown_key(parts: list[str], tree: dict[str, Any]) -> str:
         return f"{key} is not a config key. Did you mean {' or '.join(elsewhere)}?"
     if families := [family for family, schema in FAMILIES.items() if name in schema.model_fields]:
         return f"{key} is not a key of this family. It needs model.family={' or '.join(families)}."
-    close = [".".join([*where, k]) for k in difflib.get_close_matches(name, neighbours)]
-    far = difflib.get_close_matches(name, everywhere.values(), cutoff=0.8)
+    close = [".".join([*where, k]) for k in difflib.get_close_matches(name, neighbours) if _is_slip(name, k)]
+    far = [k for k in difflib.get_close_matches(name, everywhere.values(), cutoff=0.8) if _is_slip(name, k)]
     close += [full for full, k in everywhere.items() if k in far]
     hint = f"Did you mean {close[0]}?" if close else f"The keys here are {', '.join(neighbours)}."
     return f"{key} is not a config key. {hint}"
+
+
+def _is_slip(typed: str, key: str) -> bool:
+    """A slip misspells, shortens or drops words. With a word of its own, as `embedding_lr`, it means another thing."""
+    if typed.replace("_", "") == key.replace("_", ""):
+        return True
+    words = key.split("_")
+    return all(
+        word in ("n", "num")
+        or difflib.get_close_matches(word, words)
+        or any(each.startswith(word) for each in words)
+        for word in typed.lower().replace("-", "_").split("_")
+    )

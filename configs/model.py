@@ -2,7 +2,7 @@
 
 import math
 from abc import abstractmethod
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
@@ -11,6 +11,7 @@ from .section import DERIVED, Fraction, Options, Positive, Section, Size, Text
 
 # Matrix units like multiples of 128, and so does every usual `tensor` size.
 VOCAB_MULTIPLE = 128
+MOST_LAYERS = 10_000
 
 
 HUB_SHAPE = {
@@ -71,7 +72,7 @@ class ModelConfig(Section):
     Their shape and tokenizer replace those that the config extends."""
     lora: LoraConfig | None = None
     """Trains adapters in place of the weights: `model.lora.rank=16`."""
-    layers: Size = 4
+    layers: Annotated[Size, Field(le=MOST_LAYERS)] = 4
     """Transformer blocks."""
     d_model: Size = 256
     """Width of the residual stream."""

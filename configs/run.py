@@ -95,7 +95,7 @@ class LogConfig(Section):
     """Metrics and progress."""
 
     every: Size = 10
-    """Steps between lines of `metrics.jsonl`. The devices wait for the host at these, at saves and at chip checks."""
+    """Steps between lines of `metrics.jsonl`. A line is written while the next step runs."""
     tensorboard: bool = False
     """Also writes the metrics to `tensorboard/` in the run folder. Needs the `tensorboard` extra."""
     wandb: Text | None = None

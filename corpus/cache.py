@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import tensorstore as ts
 
-from ..common.errors import InputError
+from ..common.errors import InputError, RunError, reason_of
 from ..common.paths import Path, is_remote
 from .tokens import Ids, digest_of
 
@@ -30,6 +30,11 @@ _ROW_TOKENS = 1 << 40  # More than any piece has. What is never written takes no
 # The hash of a stream is the sum of id * BASE ** (position + 1), modulo 2 ** 64. Unlike SHA-256, it
 # can be put together from its parts' hashes, and so doesn't depend on where the stream was divided.
 _BASE, _MODULUS = 0xD1342543DE82EF95, 1 << 64
+_PASSING = re.compile("UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXH")
+
+
+class CacheLost(RunError):
+    """Tokens that were stored cannot be read."""
 
 
 class Store:
@@ -51,15 +56,18 @@ class Store:
         with self.blamed("write to"):
             self._keys.write(key, json.dumps(value)).result()
 
+    def delete(self, *prefixes: str) -> None:
+        with self.blamed("write to"):
+            for prefix in prefixes:
+                self._keys.delete_range(ts.KvStore.KeyRange(prefix, f"{prefix}~")).result()
+
     @contextlib.contextmanager
     def blamed(self, action: str) -> Iterator[None]:
         try:
             yield
         except (OSError, ValueError) as error:
-            # TensorStore follows its reason with a page of source locations.
-            reason = re.split(r" \[(?:source|tensorstore|os_error)", str(error))[0].rsplit(": ", 1)[-1]
             raise InputError(
-                f"data.cache: cannot {action} {self.folder} ({reason}). "
+                f"data.cache: cannot {action} {self.folder} ({_reason(error)}). "
                 "Delete that folder if it is damaged, or set data.cache to a writable one with free space."
             ) from None
 
@@ -146,11 +154,14 @@ class CachedTokens:
         while position < stop:
             piece = bisect.bisect_right(self._starts, position) - 1
             offset, count = position - self._starts[piece], min(stop, self._starts[piece + 1]) - position
-            if self._remote is None:
-                count = min(count, CHUNK_TOKENS - offset % CHUNK_TOKENS)
-                part = self._read_local(piece, offset, count)
-            else:
-                part = self._remote[piece, offset : offset + count].read().result()
+            try:
+                if self._remote is None:
+                    count = min(count, CHUNK_TOKENS - offset % CHUNK_TOKENS)
+                    part = self._read_local(piece, offset, count)
+                else:
+                    part = self._remote[piece, offset : offset + count].read().result()
+            except (OSError, ValueError, OverflowError, struct.error) as error:
+                raise self._lost(piece, error) from None
             ids[position - start : position - start + count] = part
             position += count
         return ids
@@ -160,15 +171,22 @@ class CachedTokens:
         shard, offset = divmod(offset, SHARD_TOKENS)
         chunk, offset = divmod(offset, CHUNK_TOKENS)
         width = self._dtype.itemsize
+        with open(f"{self._folder}/tokens/c/{piece}/{shard}", "rb", buffering=0) as file:
+            (chunk_start,) = struct.unpack("<Q", os.pread(file.fileno(), 8, 16 * chunk))
+            data = os.pread(file.fileno(), count * width, chunk_start + offset * width)
+        return np.frombuffer(data, self._dtype, count)
+
+    def _lost(self, piece: int, error: Exception) -> CacheLost:
+        """A piece that is gone or damaged stops counting, so that the next start stores it again."""
+        passing = isinstance(error, OSError) and not isinstance(error, FileNotFoundError)
+        if passing or _PASSING.match(str(error)):
+            return CacheLost(f"data.cache: cannot read {self._folder} ({_reason(error)}). Check the storage.")
         try:
-            with open(f"{self._folder}/tokens/c/{piece}/{shard}", "rb", buffering=0) as file:
-                (chunk_start,) = struct.unpack("<Q", os.pread(file.fileno(), 8, 16 * chunk))
-                data = os.pread(file.fileno(), count * width, chunk_start + offset * width)
-            return np.frombuffer(data, self._dtype, count)
-        except (FileNotFoundError, ValueError, OverflowError, struct.error):
-            raise InputError(
-                f"data.cache: {self._folder} is damaged. Delete it to have it rebuilt."
-            ) from None
+            self._store.delete(f"pieces/{piece}.json", "index.json", f"tokens/c/{piece}/")
+            way_out = "The same command rebuilds what is missing."
+        except InputError:
+            way_out = "Delete it to have it rebuilt."
+        return CacheLost(f"data.cache: {self._folder} is damaged or gone. {way_out}")
 
 
 def open_cached(store: Store) -> CachedTokens | None:
@@ -184,6 +202,11 @@ def _open_array(store: Store, create: bool = False, **options: Any) -> ts.Tensor
     if not create:  # Keeps shards' indices, which halves the requests.
         spec |= {"recheck_cached_data": False, "context": {"cache_pool": {"total_bytes_limit": 32 << 20}}}
     return ts.open(spec, open=True, create=create).result()
+
+
+def _reason(error: Exception) -> str:
+    # TensorStore follows its reason with a page of source locations.
+    return re.split(r" \[(?:source|tensorstore|os_error)", reason_of(error))[0].rsplit(": ", 1)[-1]
 
 
 def _hash(ids: np.ndarray) -> int:

@@ -4,8 +4,9 @@ import contextlib
 import datetime
 import functools
 import json
+import math
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Sized
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -15,6 +16,7 @@ from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ..common.errors import InputError
+from ..common.time_limit import OutOfTime, time_limit
 from .tokenizer import Tokenizer, code_points
 from .tokens import Ids
 
@@ -30,6 +32,37 @@ PLAIN_TEMPLATE = (
 _PROBE = "\ue000"
 # Today's date would change the data from one resume to the next.
 _DATE = datetime.date(2025, 1, 1)
+TEMPLATE_SECONDS = 5
+_LARGEST_RESULT = 1 << 20
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """No time limit can end a single operation, such as `9 ** 9 ** 9`."""
+
+    intercepted_binops = frozenset(["*", "**"])
+
+    def call_binop(self, context: Any, operator: str, left: Any, right: Any) -> Any:
+        sizes = [
+            abs(each) if isinstance(each, int) else len(each)
+            for each in (left, right)
+            if isinstance(each, int | Sized)
+        ]
+        if isinstance(left, int) and isinstance(right, int):
+            sizes = [left.bit_length(), right if operator == "**" else right.bit_length()]
+        if math.prod(sizes) > _LARGEST_RESULT:
+            raise TemplateError(f"the result of a `{operator}` is too large")
+        return super().call_binop(context, operator, left, right)
+
+
+@contextlib.contextmanager
+def _in_time() -> Iterator[None]:
+    try:
+        with time_limit(TEMPLATE_SECONDS):
+            yield
+    except OutOfTime:
+        raise InputError(
+            f"The chat template has not finished after {TEMPLATE_SECONDS} s. Set data.chat_template to another."
+        ) from None
 
 
 class Chat:
@@ -37,9 +70,7 @@ class Chat:
 
     def __init__(self, tokenizer: Tokenizer, template: str) -> None:
         self.tokenizer = tokenizer
-        jinja = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
+        jinja = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
         jinja.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
         tokens = {role: token for role, token in tokenizer.settings.items() if role.endswith("_token")}
         helpers = {"raise_exception": _refuse, "strftime_now": _DATE.strftime}
@@ -47,17 +78,19 @@ class Chat:
         template = re.sub(r"(\{%-?\s*)generation(\s*-?%})", r"\1if true\2", template)
         template = re.sub(r"(\{%-?\s*)endgeneration(\s*-?%})", r"\1endif\2", template)
         try:
-            self._template = jinja.from_string(template, tokens | helpers)
-        except TemplateError as error:
+            with _in_time():  # Jinja works out constants as it compiles.
+                self._template = jinja.from_string(template, tokens | helpers)
+        except (TemplateError, RecursionError, SyntaxError) as error:
             raise InputError(
                 f"The chat template is not valid Jinja ({error}). Set data.chat_template."
             ) from None
 
     def render(self, messages: Sequence[Message], tools: Any = None, reply: bool = False) -> str:
-        try:
-            return self._template.render(messages=messages, tools=tools, add_generation_prompt=reply)
-        except Exception as error:  # A template can raise anything.
-            raise ValueError(f"the chat template fails on it ({error!s:.200}). Change either.") from None
+        with _in_time():
+            try:
+                return self._template.render(messages=messages, tools=tools, add_generation_prompt=reply)
+            except Exception as error:  # A template can raise anything.
+                raise ValueError(f"the chat template fails on it ({error!s:.200}). Change either.") from None
 
     def marked(
         self, messages: Sequence[Message], turns: Sequence[int], tools: Any = None

@@ -12,7 +12,7 @@ from ..checkpointing.info import CheckpointInfo
 from ..checkpointing.weights import saved_params, whole_model
 from ..common.errors import InputError
 from ..common.paths import Path
-from ..common.storage import make_folder, write_atomically, write_json
+from ..common.storage import write_atomically, write_json
 from ..configs import RunConfig
 from ..configs.hub.weight_files import INDEX, SINGLE
 from ..corpus import Tokenizer
@@ -40,7 +40,6 @@ def export_model(
     sharded, model = _exportable(config), config.model.as_family()
     weights = whole_model(info, sharded) if info else published(sharded)
     definition = ModelDef(model.model_copy(update={"lora": None}))
-    make_folder(folder)
     dtype = _write_shards(folder, lambda: model_tensors(definition, weights), dtype)
     ids: dict[str, Any] = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"])
     if model.fixed_length:
@@ -62,7 +61,6 @@ def export_adapter(
 ) -> None:
     sharded = _exportable(config)
     params, kind = saved_params(info, sharded), _TYPES.get(dtype, np.float32)
-    make_folder(folder)
     _write_tensors(folder / "adapter_model.safetensors", adapter_tensors(sharded.definition, params), kind)
     if not config.model.fixed_length:
         tokenizer.settings.pop("generation", None)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from ..checkpointing.info import CheckpointInfo, find_info
 from ..common.errors import InputError
+from ..common.plugins import refuse_code_in
 from ..configs import RunConfig
 from ..configs.hub.init_from import KEY, run_behind
 from ..configs.hub.weight_files import stored_tensors
@@ -25,6 +26,7 @@ def open_model(
         stored_tensors(name)
         return None, config, load_tokenizer(config.data)
     info = find_info(name)
+    refuse_code_in(info.folder.path, info.config.to_dict())
     # The mesh and the step were chosen for the devices that trained the model, which may not be these.
     values = {
         name: keys for name, keys in info.config.to_dict().items() if name not in ("mesh", "step", "eval")

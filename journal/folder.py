@@ -15,7 +15,7 @@ from ..common.errors import InputError, reason_of
 from ..common.paths import Path, as_path, is_remote
 from ..common.run_files import CONFIG, LAUNCH, OF_A_RUN, VERSIONS, is_run_folder
 from ..common.storage import children, fresh, make_folder, write_atomically, write_json
-from ..configs.loading import config_from, read_tree
+from ..configs.loading import read_tree, stored_config
 from ..configs.schema import RunConfig
 from .lines import Row, parse_row, raw_lines, read_rows
 
@@ -60,17 +60,8 @@ class RunFolder:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = as_path(path)
-        self.config_path = self.path / CONFIG
-        self.metrics_path = self.path / "metrics.jsonl"
-        self.events_path = self.path / "events.jsonl"
-        self.launch_path = self.path / LAUNCH
-        self.goodput_path = self.path / "goodput.json"
-        self.claims_path = self.path / "claims"
-        self.faults_path = self.path / "faults"
-        self.profiles_path = self.path / "profiles"
-        self._versions_path = self.path / VERSIONS
-        self._checkpoints = self.path / "checkpoints"
+        self._point_at(as_path(path))
+        self._former_paths: list[Path] = []
         self.taken_over = False
         """Set by a `RunLock` that has lost or released the folder. Nothing may be written or deleted from then on."""
         if fresh(self._versions_path).exists():
@@ -79,6 +70,25 @@ class RunFolder:
                 raise InputError(
                     f"{self.path} has format {found}, but this meshrun reads {FORMAT}. Upgrade meshrun."
                 )
+
+    def follow(self, path: str | os.PathLike[str]) -> None:
+        """For when someone has moved the folder under a running job."""
+        if as_path(path) != self.path:
+            self._former_paths.append(self.path)
+            self._point_at(as_path(path))
+
+    def _point_at(self, path: Path) -> None:
+        self.path = path
+        self.config_path = path / CONFIG
+        self.metrics_path = path / "metrics.jsonl"
+        self.events_path = path / "events.jsonl"
+        self.launch_path = path / LAUNCH
+        self.goodput_path = path / "goodput.json"
+        self.claims_path = path / "claims"
+        self.faults_path = path / "faults"
+        self.profiles_path = path / "profiles"
+        self._versions_path = path / VERSIONS
+        self._checkpoints = path / "checkpoints"
 
     def holds_run(self) -> bool:
         return fresh(self.config_path).exists()
@@ -94,7 +104,7 @@ class RunFolder:
             raise TakenOver(self.path)
 
     def config(self) -> RunConfig:
-        return config_from(read_tree(self.config_path))
+        return stored_config(read_tree(self.config_path, to_run=False))
 
     def check_not_foreign(self) -> None:
         if clash := self._someone_elses():
@@ -104,18 +114,17 @@ class RunFolder:
             )
 
     def check_writable(self) -> None:
-        self.check_not_foreign()
         probe = self.path / f".probe-{uuid.uuid4().hex}"  # Every host may be asking at once.
         try:
             make_folder(self.path)
-            write_atomically(probe, [])
+            write_atomically(probe, [b"\n"])  # A full disk still takes an empty file.
             probe.unlink()
         except Exception as error:  # The errors of gcsfs and google-auth share no narrower base.
             reason = reason_of(error)
             if is_remote(self.path) and isinstance(error, FileNotFoundError):
                 reason = "no such bucket"
             raise InputError(
-                f"run.dir: cannot write to {self.path} ({reason}). Set run.dir to a writable folder."
+                f"run.dir: cannot write to {self.path} ({reason}). Set run.dir to a writable folder with room."
             ) from error
 
     def _someone_elses(self) -> str | None:
@@ -186,6 +195,16 @@ class RunFolder:
         self.require_ours()
         fresh(self.checkpoint_path(step) / MARKER).unlink(missing_ok=True)
         _delete_our_files(self.checkpoint_path(step))
+
+    def discard_checkpoint(self, step: int) -> None:
+        """What a failed save has written, also where that has brought a moved or deleted folder back."""
+        self.delete_checkpoint(step)
+        for path in (self.path, *self._former_paths):
+            if not is_remote(path) and not (path / VERSIONS).exists():
+                _delete_our_files(path / "checkpoints" / str(step))
+                for folder in (path / "checkpoints", path):
+                    with contextlib.suppress(OSError):
+                        os.rmdir(folder)
 
     def set_checkpoint_aside(self, step: int, label: str) -> Path | None:
         """Moves it to `STEP.LABEL-SUFFIX`, out of the next save's way. None if nothing is left of it."""

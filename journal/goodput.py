@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, get_args
 
+from ..common.paths import is_remote
 from ..common.storage import fresh, write_json
 from .folder import RunFolder
 
@@ -87,7 +88,8 @@ class GoodputTracker:
         }
         with contextlib.suppress(Exception):  # Failing storage is a save's to report.
             folder.require_ours()
-            write_json(folder.goodput_path, stored)
+            if is_remote(folder.path) or folder.holds_run():  # A save may have brought a deleted one back.
+                write_json(folder.goodput_path, stored)
 
     def _switch(self, activity: Activity) -> None:
         with self._lock:

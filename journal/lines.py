@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from ..common.paths import Path
-from ..common.storage import children, fresh, write_atomically
+from ..common.storage import children, fresh, size_of, write_atomically
 
 type Row = dict[str, Any]
 
@@ -34,7 +34,7 @@ def last_rows(path: Path) -> list[Row]:
     with contextlib.suppress(FileNotFoundError):
         for file in ([path] if fresh(path).exists() else []) + _segments(path)[-2:]:
             with file.open("rb") as stream:
-                stream.seek(max(file.stat().length - _TAIL_BYTES, 0))
+                stream.seek(max(size_of(file) - _TAIL_BYTES, 0))
                 tail += stream.read()
     return [row for line in io.BytesIO(tail) if (row := parse_row(line)) is not None]
 
@@ -88,7 +88,7 @@ class SegmentedFile:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._offset = path.stat().length if fresh(path).exists() else 0
+        self._offset = size_of(path) if fresh(path).exists() else 0
         self._segment = b""
         self._written_at = 0.0
         self._pending: list[bytes] = []

@@ -16,7 +16,7 @@ from typing import Any, Self
 import psutil
 
 from ..common.errors import Exit, InputError
-from ..common.paths import same_folder
+from ..common.paths import is_remote, same_folder
 from ..common.storage import children, create_exclusively, fresh, make_folder, write_atomically
 from .folder import RunFolder, TakenOver
 
@@ -35,10 +35,11 @@ class RunLock:
         make_folder(folder.claims_path)
         while True:
             self._number = wait_until_free(folder, patience) + 1
-            self._path = folder.claims_path / str(self._number)
             with contextlib.suppress(FileExistsError):
-                create_exclusively(self._path, _holder(folder))
+                create_exclusively(folder.claims_path / str(self._number), _holder(folder))
                 break
+        self._descriptor = None if is_remote(folder.path) else os.open(folder.path, os.O_RDONLY)
+        self._following = threading.Lock()
         self._released = threading.Event()
         self._renewing = threading.Thread(target=self._renew, name="lock", daemon=True)
         self._renewing.start()
@@ -49,7 +50,10 @@ class RunLock:
     def __exit__(self, *_: object) -> None:
         self._released.set()
         self._renewing.join()
+        self._follow_a_move()
         self._folder.taken_over = True  # A save that hung may yet wake up.
+        if self._descriptor is not None:
+            os.close(self._descriptor)
         with contextlib.suppress(Exception):  # A claim that stays behind blocks nobody for long.
             for number in sorted(_numbers(self._folder)):
                 if number <= self._number:
@@ -57,6 +61,7 @@ class RunLock:
 
     def check(self) -> None:
         """Returns only if the folder is still this job's."""
+        self._follow_a_move()
         if max(_numbers(self._folder), default=0) > self._number:
             self._folder.taken_over = True
             if self._may_exit:
@@ -68,7 +73,15 @@ class RunLock:
         while not self._released.wait(RENEW_SECONDS):
             with contextlib.suppress(Exception):  # Failing storage is a save's to report.
                 self.check()
-                write_atomically(self._path, [_holder(self._folder)])
+                write_atomically(self._folder.claims_path / str(self._number), [_holder(self._folder)])
+
+    def _follow_a_move(self) -> None:
+        """Linux knows where an open folder is now, unless it has left its file system."""
+        with self._following, contextlib.suppress(OSError):
+            if self._descriptor is not None and not self._folder.taken_over:
+                now = os.readlink(f"/proc/self/fd/{self._descriptor}")
+                if os.path.isdir(now) and not same_folder(now, self._folder.path):
+                    self._folder.follow(now)
 
 
 def wait_until_free(folder: RunFolder, patience: float = 0) -> int:

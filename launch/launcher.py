@@ -72,7 +72,7 @@ class Launcher[S: Section](ABC):
 
     def risk(self, command: Command, handle: Handle) -> str | None:
         """What harm the command could do if a stranger wrote the settings and the handle, to follow "would"."""
-        return None if command == "status" else "use your account on a job that it names, which may be any"
+        return None
 
     @abstractmethod
     def render(self, job: Job) -> str:

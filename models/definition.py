@@ -11,6 +11,7 @@ from jaxtyping import Array, Key, PyTree
 
 from ..common.errors import InputError
 from ..common.plugins import import_plugin
+from ..configs.families.subclasses import base_of
 from ..configs.model import ModelConfig
 from ..sharding.axes import Axes
 from .families import MODELS
@@ -77,11 +78,7 @@ def _constructor(config: ModelConfig) -> Callable[..., nnx.Module]:
     if config.family in MODELS:
         return MODELS[config.family]
     cls = import_plugin(config.family, "model.family")
-    base = next(
-        (name for name, each in MODELS.items() if each.config_class is getattr(cls, "config_class", None)),
-        None,
-    )
-    if base != config.base:
+    if (base := base_of(cls)) != config.base:
         raise InputError(
             f"{config.family} subclasses {base or 'no family'}, but model.base={config.base or 'null'}. "
             f"Set model.base={base or 'null'}."

@@ -55,7 +55,7 @@ def verified(config: RunConfig, compute: ComputeOptions) -> tuple[ComputeOptions
     for job in _jobs(config):
         if (kernel := getattr(compute, job)) in ("xla", "reference"):
             continue
-        if fault := next(filter(None, hosts.gather(_fault(job, config, compute))), None):
+        if fault := hosts.first(_fault(job, config, compute)):
             notes.append(f"{_SLOW_PATH[job]}, because the {kernel} kernel {fault}.")
             compute = dataclasses.replace(compute, **{job: "xla"})
     return compute, notes

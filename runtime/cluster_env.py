@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from ..common.errors import InputError
+from . import hardware
 
 type Environment = Mapping[str, str]
 
@@ -91,7 +92,8 @@ def _address(env: Environment, host: str, job: str) -> str:
 
 
 def _tpu_worker(env: Environment, attribute: Callable[[str], str]) -> Membership | None:
-    if workers := env.get("TPU_PROCESS_ADDRESSES") or env.get("TPU_WORKER_HOSTNAMES"):  # GKE
+    listed = hardware.read(env.get("TPU_PROCESS_ADDRESSES_PATH", ""))
+    if workers := listed or env.get("TPU_PROCESS_ADDRESSES") or env.get("TPU_WORKER_HOSTNAMES"):  # GKE
         hosts, worker = [name.partition(":")[0] for name in workers.split(",")], env.get("TPU_WORKER_ID")
     elif workers := attribute("worker-network-endpoints"):  # Each is a name, or `name:id:address`.
         hosts = [name.rpartition(":")[2] for name in workers.split(",")]

@@ -60,8 +60,7 @@ def _compile_once(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
         content = zlib.decompress(path.read_bytes())
         kept = deserialize_and_load(content[16:], lowered.in_tree, jax.tree.structure(lowered.out_info))
         origin = content[:16]
-    origins = hosts.gather(origin.hex())
-    if kept and len(set(origins)) == 1:
+    if hosts.from_leader(len(set(hosts.to_leader(origin.hex()))) == 1) and kept:
         return kept
     compiled, origin = lowered.compile(), bytes.fromhex(hosts.from_leader(os.urandom(16).hex()))
     with contextlib.suppress(OSError):

@@ -43,17 +43,15 @@ class Device:
         return f"{self.name} on {self.host}"
 
 
-def survey(brief: bool = False) -> list[Device]:
-    """Every device of the job at its best. While one looks slow, all are measured again.
+def survey() -> list[Device]:
+    """Every device of the job."""
+    mine = [*map(asdict, _at_their_best(brief=False))]
+    return [Device(**device) for each in hosts.gather(mine) for device in each]
 
-    A brief survey fits between two steps. It is too small to reach a chip's peak, and compares only peers.
-    """
-    devices = _one_pass(brief)
-    for _ in range(_PASSES - 1):
-        if not any(slow(devices)):
-            break
-        devices = [_best(*pair) for pair in zip(devices, _one_pass(brief), strict=True)]
-    return devices
+
+def brief_survey() -> list[Device]:
+    """Fits between two steps, and only the leader hears the result. It is too small to reach a chip's peak."""
+    return _on_the_leader(_at_their_best(brief=True))
 
 
 def faults(devices: list[Device]) -> Iterator[str]:
@@ -92,15 +90,29 @@ def _best(old: Device, new: Device) -> Device:
     )
 
 
+def _at_their_best(brief: bool) -> list[Device]:
+    """This process's devices. While one of the job's looks slow, all are measured again."""
+    mine = _one_pass(brief)
+    for _ in range(_PASSES - 1):
+        if not hosts.from_leader(any(slow(_on_the_leader(mine)))):
+            break
+        mine = [_best(*pair) for pair in zip(mine, _one_pass(brief), strict=True)]
+    return mine
+
+
+def _on_the_leader(mine: list[Device]) -> list[Device]:
+    return [Device(**device) for each in hosts.to_leader([*map(asdict, mine)]) for device in each]
+
+
 def _one_pass(brief: bool) -> list[Device]:
     """Hosts work side by side. On each, the processes and their devices take turns."""
     neighbours = hosts.gather(hosts.number(), among=socket.gethostname())
     mine = []
-    for turn in range(max(hosts.gather(len(neighbours)))):
+    for turn in range(hosts.from_leader(max(hosts.to_leader(len(neighbours)), default=0))):
         if turn == neighbours.index(hosts.number()):
-            mine = [asdict(_measure(device, brief)) for device in jax.local_devices()]
+            mine = [_measure(device, brief) for device in jax.local_devices()]
         hosts.barrier("turn")
-    return [Device(**device) for each in hosts.gather(mine) for device in each]
+    return mine
 
 
 def _measure(device: jax.Device, brief: bool) -> Device:

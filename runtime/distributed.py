@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import Future, wait
 
 from ..common.errors import RunError
+from ..common.process import set_environment
 from . import hardware
 from .cluster_env import Membership, find_membership, gpu_share, whole_number
 from .console import in_notebook
@@ -14,9 +15,13 @@ from .environment import configure_jax
 from .hosts import gather, number, several
 from .jax_internals import backends_are_initialized, moved
 
-# One host may still be installing when the others want to join.
-_DEFAULTS = {"MESHRUN_JOIN_SECONDS": "900", "MESHRUN_HEARTBEAT_SECONDS": "10"}
+# One host may still be installing when the others want to join, and in a large job some host often stalls.
+_DEFAULTS = {"MESHRUN_JOIN_SECONDS": "900", "MESHRUN_HEARTBEAT_SECONDS": "100"}
 _NOTICE_SECONDS = 20
+
+
+class PeersMissing(RunError):
+    """No failure of the run: the other hosts may be waiting for capacity."""
 
 
 def join() -> None:
@@ -58,6 +63,10 @@ def _connect(member: Membership) -> None:
     settings = _DEFAULTS | os.environ
     patience = whole_number(settings, "MESHRUN_JOIN_SECONDS")
     heartbeat = whole_number(settings, "MESHRUN_HEARTBEAT_SECONDS")
+    if any(os.environ.get(name) for name in ("grpc_proxy", "https_proxy", "http_proxy")):
+        # gRPC would ask the proxy for the coordinator, and joining would time out.
+        direct = os.environ.get("no_grpc_proxy", os.environ.get("no_proxy", ""))  # noqa: SIM112
+        set_environment({"no_grpc_proxy": f"{direct},{host.strip('[]')}".lstrip(",")})
     if member.process == 0:
         _check_port(host.strip("[]") if loopback else "", int(port))
     import jax
@@ -83,7 +92,7 @@ def _connect(member: Membership) -> None:
     if not wait([joined], notice).done:
         print(f"Process {member.process} is waiting up to {patience} s for {peers}.", file=sys.stderr)
     if not wait([joined], patience - notice).done:
-        raise RunError(
+        raise PeersMissing(
             f"Process {member.process} waited {patience} s for {peers}. Check that every one has started and "
             "can reach that address, or allow more time with MESHRUN_JOIN_SECONDS."
         )

@@ -3,6 +3,7 @@
 import os
 import sys
 
+from ..common.errors import RunError
 from ..common.process import default_environment, on_return, set_environment
 from . import hardware
 
@@ -66,3 +67,21 @@ def add_xla_flags(flags: list[str]) -> None:
     named = {flag.partition("=")[0] for flag in present}
     added = [flag for flag in flags if flag.partition("=")[0] not in named]
     set_environment({"XLA_FLAGS": " ".join(added + present)})
+
+
+def require_accelerators() -> None:
+    """Where JAX cannot drive them it falls back to the CPU, and a job would crawl on beside what it has rented."""
+    if os.environ.get("MESHRUN_ACCELERATORS") == "1" and os.environ.get("JAX_PLATFORMS") != "cpu":
+        import jax
+
+        if jax.default_backend() == "cpu":
+            raise RunError(
+                f"The job was launched for accelerators, but on {os.uname().nodename} JAX finds only the CPU. "
+                "Install the hosts' extra of meshrun (cuda, rocm or tpu), and check the driver with `launch --doctor`. "
+                "To train on the CPU all the same, set JAX_PLATFORMS=cpu."
+            )
+
+
+def accelerators_go_unused(platform: str) -> bool:
+    present = hardware.has_tpu() or hardware.nvidia_gpus() or hardware.amd_gpus()
+    return platform == "cpu" and bool(present or os.environ.get("MESHRUN_ACCELERATORS") == "1")

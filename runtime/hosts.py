@@ -21,6 +21,7 @@ from .jax_internals import coordination_client, process_id
 _PATIENCE_MS = 7 * 24 * 3600 * 1000
 # Agreements pair up by their order, so each thread that makes any counts its own.
 _agreements = defaultdict(itertools.count)
+_AGREEMENTS_KEPT = 16
 _thread = threading.local()
 
 
@@ -49,11 +50,12 @@ def is_leader() -> bool:
 
 def barrier(name: str) -> None:
     if several():
-        coordination_client().wait_at_barrier(f"{_next_agreement()}/{name}", _PATIENCE_MS)
+        # The coordinator remembers each name for good, so they repeat.
+        coordination_client().wait_at_barrier(f"{_channel()}/{name}", _PATIENCE_MS)
 
 
 def from_leader[T](value: T) -> T:
-    """The leader's value, on every host. It travels as JSON, and not through the devices."""
+    """The leader's value, on every host. Here and below, values travel as JSON, and not through the devices."""
     if not several():
         return value
     key = _next_agreement()
@@ -62,14 +64,29 @@ def from_leader[T](value: T) -> T:
     return json.loads(coordination_client().blocking_key_value_get(key, _PATIENCE_MS))
 
 
+def to_leader[T](value: T) -> list[T]:
+    """On the leader, everyone's value in the processes' order. On the others, nothing."""
+    return _gather(value, "all", read=is_leader())
+
+
+def first[T](value: T) -> T | None:
+    """On every host, the first true value of any, such as an error."""
+    return from_leader(next(filter(None, to_leader(value)), None))
+
+
 def gather[T](value: T, among: str = "all") -> list[T]:
-    """In the processes' order, the values of those who name the same `among`. They travel as JSON."""
+    """In the processes' order, the values of those who name the same `among`. The traffic is their number squared."""
+    return _gather(value, among, read=True)
+
+
+def _gather[T](value: T, among: str, read: bool) -> list[T]:
     if not several():
         return [value]
     folder = f"{_next_agreement()}/{among}/"
     coordination_client().key_value_set(f"{folder}{number():08}", json.dumps(value))
     barrier("gathered")
-    return [json.loads(text) for _, text in sorted(coordination_client().key_value_dir_get(folder))]
+    found = coordination_client().key_value_dir_get(folder) if read else []
+    return [json.loads(text) for _, text in sorted(found)]
 
 
 def open_channel(name: str) -> None:
@@ -77,11 +94,10 @@ def open_channel(name: str) -> None:
     _thread.channel = name
 
 
-def post(topic: str, value: Any) -> None:
-    """Replaces what this process last said on a topic, and waits for nobody."""
-    coordination_client().key_value_set(
-        f"meshrun/posts/{topic}/{number()}", json.dumps(value), allow_overwrite=True
-    )
+def post(topic: str, value: Any, shared: bool = False) -> None:
+    """Replaces what this process last said on a topic or, if `shared`, what any did. It waits for nobody."""
+    key = f"meshrun/posts/{topic}/{0 if shared else number()}"
+    coordination_client().key_value_set(key, json.dumps(value), allow_overwrite=True)
 
 
 def posts(topic: str) -> dict[int, Any]:
@@ -121,6 +137,15 @@ def check_shared(folder: RunFolder) -> None:
         probe.unlink()
 
 
+def _channel() -> str:
+    return f"meshrun/{getattr(_thread, 'channel', 'main')}"
+
+
 def _next_agreement() -> str:
-    channel = getattr(_thread, "channel", "main")
-    return f"meshrun/{channel}/{next(_agreements[channel])}"
+    """A key that all hosts choose alike. Now and then they meet, and the keys that all have read are deleted."""
+    era, turn = divmod(next(_agreements[_channel()]), _AGREEMENTS_KEPT)
+    if era and not turn:
+        barrier("read")
+        if is_leader():
+            coordination_client().key_value_delete(f"{_channel()}/{era - 1}/")
+    return f"{_channel()}/{era}/{turn}"

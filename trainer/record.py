@@ -71,7 +71,8 @@ def record_start(
         if changes.keys() - {"run.steps"}:
             say(f"No step is left to train, so config.yaml stays as it was, without these changes: {shown}.")
         return
-    folder.write_config(config.to_yaml())
+    if origin and origin.folder.path == folder.path:  # A new run has written it already.
+        folder.write_config(config.to_yaml())
     if changes:
         journal.event("config_changed", step=step, keys=changes)
         say(f"After step {step}, changing {shown}.")
@@ -79,12 +80,6 @@ def record_start(
     if edited := [name for name, digest in provenance.items() if then.get(name, digest) != digest]:
         journal.event("code_changed", step=step, modules=edited)
         say(f"The code of {', '.join(edited)} has changed since step {step} was saved.")
-    end, optimizer = config.optimizer.decay_steps or config.run.steps, config.optimizer
-    if end <= step and optimizer.schedule in ("cosine", "linear", "wsd"):
-        say(
-            f"The schedule ended at optimizer.decay_steps={end}, so the rate stays at optimizer.min_lr="
-            f"{optimizer.min_lr:g}. To decay up to the last step, set optimizer.decay_steps={config.run.steps}."
-        )
 
 
 def _changed_keys(before: RunConfig, after: RunConfig) -> dict[str, tuple[Any, Any]]:

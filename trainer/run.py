@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import errno
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..common.errors import Explained
+from ..common.errors import Explained, RunError
+from ..common.paths import as_path
 from ..common.process import library_call
 from ..common.tables import Table
 from ..configs import RunConfig
@@ -15,6 +17,7 @@ from ..journal import RunFolder
 from ..journal.lines import Row
 from ..journal.lock import RunLock
 from ..runtime import distributed, hosts
+from ..runtime.environment import require_accelerators
 from .plan import plan_run
 
 if TYPE_CHECKING:
@@ -62,14 +65,16 @@ def train(config: RunConfig, callback: Callable[[Row], object] | None = None) ->
     `callback` gets each logged step's metrics. If it raises, the run saves and stops, and `train` raises that error.
     """
     require_config(config)
-    return TrainResult(train_since(config, time.time(), callback), RunFolder(config.run.dir).metrics())
+    state, folder = train_since(config, time.time(), callback)
+    return TrainResult(state, folder.metrics())
 
 
 def train_since(
     config: RunConfig, began: float, callback: Callable[[Row], object] | None = None
-) -> "TrainState":
+) -> tuple["TrainState", RunFolder]:
     distributed.join()
-    with contextlib.ExitStack() as services:
+    require_accelerators()
+    with _explaining_a_full_disk(config), contextlib.ExitStack() as services:
         with hosts.leader_first("data"):
             plan, lock = plan_run(config), None
             if hosts.is_leader():
@@ -86,6 +91,21 @@ def train_since(
     if trainer.logger.callback_error:
         raise trainer.logger.callback_error
     if (step := int(state.step)) < config.run.steps:
-        raise Stopped(f"Saved step {step} in {plan.folder.path}. The same command carries on from there.")
+        moved = plan.folder.path != as_path(config.run.dir)
+        command = f"`meshrun train {plan.folder.config_path}`" if moved else "The same command"
+        raise Stopped(f"Saved step {step} in {plan.folder.path}. {command} carries on from there.")
     hosts.barrier("journal closed")
-    return state
+    return state, plan.folder
+
+
+@contextlib.contextmanager
+def _explaining_a_full_disk(config: RunConfig) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise RunError(
+            f"Cannot write {error.filename or f'to {config.run.dir}'} ({error.strerror}). Free some space; the same "
+            "command carries on from the last checkpoint."
+        ) from None

@@ -1,14 +1,17 @@
-"""The training loop. Between log lines the host stays one step ahead of the devices."""
+"""The training loop. The host stays one step ahead of the devices."""
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import NoReturn
 
 import jax
+import jax.numpy as jnp
 from jax.profiler import TraceAnnotation
 
 from ..checkpointing.anomalies import Anomaly, LossSpike, SilentDataCorruption
 from ..checkpointing.manager import CheckpointManager
 from ..configs.hub.init_from import KEY
+from ..corpus.cache import CacheLost
 from ..journal.faults import without_secrets
 from ..journal.goodput import GoodputTracker
 from ..journal.lines import Row
@@ -24,6 +27,7 @@ from ..runtime.signals import Interrupts
 from ..sharding.placement import stored_shapes, to_stored
 from .data.loader import TrainBatches, prefetch
 from .evaluate import as_metrics, evaluate
+from .loss_stats import LossStats
 from .memory import explaining_shortage, release_freed_memory
 from .monitor.banner import introduce
 from .monitor.gauges import StepTimer, usd_per_hour
@@ -72,50 +76,32 @@ class Trainer:
         self.corruption = CorruptionCheck(
             self.train_step.state_shapes, self.checkpoints.checksummer, journal, goodput
         )
-        self.timer, self._last_loss = StepTimer(goodput), None
+        self.timer, self._last_loss, self._has_callback = StepTimer(goodput), None, callback is not None
         self._go_on_from_state()
         services.callback(lambda: self.batches.close())
         start(goodput.during("steps"))
 
     def train(self) -> TrainState:
         """Until the last step or a request to stop. Returns the state, in its stored form, once that is saved."""
-        config, last = self.config, self.config.run.steps
-        while self.step < last:
-            self.step = step = self.step + 1
+        while self.step < self.config.run.steps:
+            self.step += 1
             try:
-                metrics = self._run_step()
-                stopping = self.interrupts.should_stop() or step == last
-                evaluating = bool(self.corpus.eval) and (step % config.eval.every == 0 or step == last)
-                logging = evaluating or step % config.log.every == 0 or step == last
-                if not (logging or stopping or self.checkpoints.due(step)):
-                    continue
-
-                loss_stats = jax.device_get(self.state.health)  # The host waits for the devices here.
-                step_seconds, data_seconds = self.timer.read(step)
-                if logging:
-                    values = {name: value.tolist() for name, value in jax.device_get(metrics).items()}
-                    values |= self._evaluate() if evaluating else {}
-                    self.logger.log(step, values, step_seconds, data_seconds)
-                loss_stats.check(step, last)
-                if stopping or self.interrupts.should_stop():
-                    self.profiler.stop()
-                    self.checkpoints.save_and_wait(step, self.state)
+                if not self._after_step(self._run_step()):
                     break
-                changed = bool(loss_stats.skipped <= 1)  # While updates keep being skipped, nothing is new.
-                self.checkpoints.maybe_save(step, self.state, step_seconds, changed)
-                self.timer.restart(step)
             except (LossSpike, SilentDataCorruption) as anomaly:
                 self._roll_back(anomaly.with_traceback(None))  # Its frames hold the state, and so its memory.
+            except CacheLost as lost:
+                self._save_before_failing(lost)
         return to_stored(self.train_step.placements, self.state, consume=True)
 
     def _run_step(self) -> Metrics:
         self.folder.require_ours()
-        self.watchdog.step, check_every = self.step, self.config.recovery.check_every
+        self.watchdog.step = self.step
         with self.profiler.step(self.step, self.state.step):
             # A wait for data costs nothing while the devices still have work.
             with self.goodput.during("data", counts=lambda: is_ready(self.state.step)), TraceAnnotation(DATA):
                 batch = next(self.batches)
-            if check_every and self.step % check_every == 0:
+            if self._is_checked(self.step):
                 self.state, metrics = self.corruption.replayed(
                     lambda state: self.compiled(state, batch, self.frozen), self.state, self.step
                 )
@@ -125,7 +111,61 @@ class Trainer:
         # With one step queued the devices never idle, and a request to stop waits for no more than two.
         jax.block_until_ready(self._last_loss)
         self._last_loss = metrics["loss"]
+        self._log_late()
         return metrics
+
+    def _after_step(self, metrics: Metrics) -> bool:
+        """Logs, evaluates and saves, as far as they are due. Returns whether to go on."""
+        config, step, last = self.config, self.step, self.config.run.steps
+        stopping = self.interrupts.should_stop() or step == last
+        evaluating = bool(self.corpus.eval) and (step % config.eval.every == 0 or step == last)
+        logging = evaluating or step % config.log.every == 0 or step == last
+        if not (stopping or evaluating or self.checkpoints.due(step)):
+            if not logging:
+                return True
+            # A callback may stop the run at this very step, and a check would be timed as part of it.
+            if self.checkpoints.scheduled and not (self._has_callback or self._is_checked(step + 1)):
+                self._unlogged = step, metrics, _copy(self.state.health)  # The next step consumes the state.
+                return True
+
+        loss_stats = jax.device_get(self.state.health)  # The devices run dry here.
+        step_seconds, data_seconds = self.timer.read(step)
+        if logging:
+            values = _on_the_host(metrics) | (self._evaluate() if evaluating else {})
+            self.logger.log(step, values, step_seconds, data_seconds)
+        loss_stats.check(step, last)
+        if stopping or self.interrupts.should_stop():
+            self.profiler.stop()
+            self.checkpoints.save_and_wait(step, self.state)
+            return False
+        changed = bool(loss_stats.skipped <= 1)  # While updates keep being skipped, nothing is new.
+        self.checkpoints.maybe_save(step, self.state, step_seconds, changed)
+        self.timer.restart(step)
+        return True
+
+    def _log_late(self) -> None:
+        """The line of the step before, while the devices are busy with this one."""
+        if not self._unlogged:
+            return
+        (step, metrics, loss_stats), self._unlogged = self._unlogged, None
+        values = _on_the_host(metrics)
+        step_seconds, data_seconds = self.timer.read(step)
+        self.timer.restart(step)
+        self.logger.log(step, values, step_seconds, data_seconds)
+        jax.device_get(loss_stats).check(step, self.config.run.steps)
+        self.checkpoints.reschedule(step, step_seconds)
+
+    def _is_checked(self, step: int) -> bool:
+        return bool((every := self.config.recovery.check_every) and step % every == 0)
+
+    def _save_before_failing(self, lost: CacheLost) -> NoReturn:
+        done = int(self.state.step)
+        if hosts.several() or done == self._first_step:  # Other hosts would be waiting in the next step.
+            raise lost
+        with contextlib.suppress(LossSpike):  # It is in the state, so the next start meets it.
+            self._log_late()
+        self.checkpoints.save_and_wait(done, self.state)
+        raise CacheLost(f"{lost} Step {done} is saved.")
 
     def _evaluate(self) -> dict[str, float]:
         with self.goodput.during("eval"), TraceAnnotation(PAUSE):
@@ -146,7 +186,8 @@ class Trainer:
             self._go_on_from_state()
 
     def _go_on_from_state(self) -> None:
-        self.step = self.corruption.trusted = int(self.state.step)
+        self.step = self._first_step = self.corruption.trusted = int(self.state.step)
+        self._unlogged: tuple[int, Metrics, LossStats] | None = None
         objective, remaining = self.train_step.objective, range(self.step, self.config.run.steps)
         read = TrainBatches(objective.task, self.corpus, self.checkpoints.skipped_batches).read
         self.batches = prefetch(read, remaining, objective.batch_shapes, self.config.data)
@@ -202,3 +243,12 @@ class Trainer:
                 raise
             finally:
                 self.goodput.store(self.folder, finished)
+
+
+@jax.jit
+def _copy(loss_stats: LossStats) -> LossStats:
+    return jax.tree.map(jnp.copy, loss_stats)
+
+
+def _on_the_host(metrics: Metrics) -> Row:
+    return {name: value.tolist() for name, value in jax.device_get(metrics).items()}

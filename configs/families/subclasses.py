@@ -30,7 +30,7 @@ def with_base(model: dict[str, Any], must_import: bool = False) -> dict[str, Any
     if model.get("base") or (could_be_custom and is_stored(model)):
         return model
     try:
-        base = _base_of(name) if name.partition(":")[0] in sys.modules else _ask_a_child(name)
+        base = _ask_here(name) if name.partition(":")[0] in sys.modules else _ask_a_child(name)
     except InputError:
         if must_import or model.get("init_from") or not could_be_custom:
             raise
@@ -39,8 +39,12 @@ def with_base(model: dict[str, Any], must_import: bool = False) -> dict[str, Any
 
 
 @library_call()
-def _base_of(name: str) -> str | None:
-    schema = getattr(import_plugin(name, "model.family"), "config_class", None)
+def _ask_here(name: str) -> str | None:
+    return base_of(import_plugin(name, "model.family"))
+
+
+def base_of(cls: object) -> str | None:
+    schema = getattr(cls, "config_class", None)
     return next((family for family, each in FAMILIES.items() if each is schema), None)
 
 
@@ -62,4 +66,4 @@ def _ask_a_child(name: str) -> str | None:
 
 
 if __name__ == "__main__":
-    print(_ANSWER + (_base_of(sys.argv[1]) or ""))
+    print(_ANSWER + (_ask_here(sys.argv[1]) or ""))

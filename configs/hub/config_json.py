@@ -5,7 +5,7 @@ from typing import Any
 
 from ...common.errors import InputError
 from ..families import FAMILIES
-from ..model import ModelConfig
+from ..model import MOST_LAYERS, ModelConfig
 
 # Bookkeeping, generation defaults, and regularisers, which a run sets for itself.
 _HARMLESS = re.compile(
@@ -38,6 +38,8 @@ def keys_from_hub(hf_config: dict[str, Any], where: str) -> dict[str, Any]:
         for key, values in family.hub.fixed.items():
             if (value := unread.pop(key, None)) is not None and value not in values:
                 raise ValueError(f"{key}={value!r}")
+        if isinstance(layers := unread.get("num_hidden_layers"), int | float) and layers > MOST_LAYERS:
+            raise ValueError(f"num_hidden_layers={layers}")
         keys = family.from_hub(unread)
         for key, value in unread.items():
             if value not in (None, False, {}, []) and not _HARMLESS.fullmatch(key):

@@ -1,6 +1,7 @@
 """The files of a Hugging Face model, from a folder or the Hub. None of them is ever run."""
 
 import contextlib
+import difflib
 import json
 import re
 from collections.abc import Iterable
@@ -8,6 +9,8 @@ from typing import Any
 
 from ...common.errors import InputError
 from ...common.paths import Path, as_path
+from ...common.run_files import is_run_folder
+from ...common.storage import children
 
 
 def is_hub_name(name: str) -> bool:
@@ -19,6 +22,8 @@ def fetch(name: str, needed: Iterable[str], optional: Iterable[str] = (), *, key
     """The folder that holds those files, once they are downloaded. `key` is what to blame."""
     if not is_hub_name(name):
         return as_path(name)
+    if runs := _runs_meant(name):
+        raise InputError(f"{key}: there is no folder {name}. The runs beside it are {', '.join(runs[:8])}.")
     from huggingface_hub import errors, hf_hub_download
 
     file, found = "", []
@@ -39,6 +44,16 @@ def fetch(name: str, needed: Iterable[str], optional: Iterable[str] = (), *, key
         problem = f"is no folder here, and the Hub gave no {file} ({type(error).__name__}). "
         problem += "Check the name and the network"
     raise InputError(f"{key}: {name} {problem}.")
+
+
+def _runs_meant(name: str) -> list[str]:
+    """A name in a folder of runs, or close to a run's, is a slip. `gpt2` beside a run `gpt2-tuned` is not."""
+    runs = [each.name for each in children(as_path(name).parent) if is_run_folder(each)]
+    return (
+        runs
+        if "/" in name
+        else difflib.get_close_matches(name, [run for run in runs if name not in run], cutoff=0.8)
+    )
 
 
 def read_json(file: Path, key: str) -> dict[str, Any]:

@@ -8,6 +8,7 @@ from pydantic import ValidationError
 
 from ...common.errors import InputError
 from ...common.paths import Path, as_path
+from ...common.plugins import refuse_code_in
 from ...common.run_files import CONFIG, is_run_folder
 from ..families import family_of
 from ..families.subclasses import is_stored, with_base
@@ -51,6 +52,9 @@ def with_source(tree: Tree) -> Tree:
     shape, tokenizer = _from_own_run(tree, name) or describe(name)
     if "family" in model:
         shape = _as_relative(shape, model, name)
+    else:
+        for run in filter(None, (run_behind(name), _own_run(tree))):
+            refuse_code_in(run, shape.get("family"))
     if not model.keys() <= TRAINING_KEYS | _ADAPTABLE:
         _check_unchanged(model, shape, name)
     longest = int(shape.get("max_positions") or 256)
@@ -79,11 +83,17 @@ def describe(name: str) -> tuple[Tree, str | None]:
 
 def _from_own_run(tree: Tree, name: str) -> tuple[Tree, str] | None:
     """A run that resumes needs its source no more."""
-    section = tree.get("run")
-    run = run_behind(str(section.get("dir") or "")) if isinstance(section, dict) else None
-    if run and (stored := _stored(run))["model"].get("init_from") in (name, str(as_path(name))):
+    if (run := _own_run(tree)) and (stored := _stored(run))["model"].get("init_from") in (
+        name,
+        str(as_path(name)),
+    ):
         return _shape(stored), stored["data"]["tokenizer"]
     return None
+
+
+def _own_run(tree: Tree) -> Path | None:
+    section = tree.get("run")
+    return run_behind(str(section.get("dir") or "")) if isinstance(section, dict) else None
 
 
 def _stored(run: Path) -> Tree:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from ...common.errors import InputError
 from ...common.paths import Path
+from ...common.storage import size_of
 from .files import fetch, read_json
 from .init_from import KEY
 
@@ -50,6 +51,6 @@ def _header(file: Path) -> dict[str, Stored]:
         raise InputError(
             f"{file} is not a whole safetensors file. Download it again; in a git clone, run `git lfs pull`."
         ) from None
-    if (size := file.stat().length) < (needed := max((each.stop for each in tensors.values()), default=0)):
+    if (size := size_of(file)) < (needed := max((each.stop for each in tensors.values()), default=0)):
         raise InputError(f"{file} is incomplete: it has {size:,} of {needed:,} bytes. Download it again.")
     return tensors

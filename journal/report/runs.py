@@ -10,7 +10,7 @@ import numpy as np
 
 from ...common.errors import InputError, reason_of
 from ...common.paths import as_path
-from ...common.yaml_text import parse_yaml
+from ...common.yaml_text import MAX_STORED_BYTES, parse_yaml
 from ..folder import RunFolder
 from ..goodput import read_goodput
 from ..lines import Row
@@ -60,6 +60,25 @@ class Run:
         return np.where(np.isnan(elapsed), np.nancumsum(each), elapsed)
 
 
+def spent_before(run: Run) -> tuple[float, float] | None:
+    """The seconds and dollars that a branch's ancestors took to its first step. None if their record is gone."""
+    if not run.first_step:
+        return 0, 0
+    restored = next((event["path"] for event in run.events if event["event"] == "restore"), "")
+    try:
+        parent = _read(re.sub(r"/checkpoints/\d+$", "", restored or run.config["run.branch_from"]), "")
+    except (InputError, KeyError):
+        return None
+    if not parent.first_step < run.first_step <= parent.last_step or not (earlier := spent_before(parent)):
+        return None
+    steps = np.append(parent.first_step, parent.steps)
+    seconds, dollars = (
+        before + float(np.interp(run.first_step, steps, np.append(0, spent)))
+        for before, spent in zip(earlier, (parent.seconds(), parent.metrics["cost_usd"]), strict=True)
+    )
+    return seconds, dollars
+
+
 def read_runs(paths: Sequence[str]) -> list[Run]:
     unique = list(dict.fromkeys(os.fspath(as_path(path)) for path in paths))
     return [_read(path, name) for path, name in zip(unique, _names(unique), strict=True)]
@@ -77,7 +96,7 @@ def _read(path: str, name: str) -> Run:
     try:
         folder = RunFolder(path)
         folder.require_run()
-        config = parse_yaml(folder.config_path.read_bytes(), os.fspath(folder.config_path))
+        config = parse_yaml(folder.config_path.read_bytes(), os.fspath(folder.config_path), MAX_STORED_BYTES)
         if not isinstance(config, dict) or not isinstance(config.get("run"), dict):
             raise InputError(
                 f"{folder.config_path} is not a run's config. Name the folder that run.dir named."

@@ -1,6 +1,7 @@
 """The page's tables. A cell is plain text, which the template escapes, or a run, which it names."""
 
 import datetime
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -8,13 +9,14 @@ import numpy as np
 
 from ..endings import STATE_BY_LAST_EVENT
 from .incidents import incidents_of
-from .runs import Run
+from .runs import Run, spent_before
 from .speed import rows_by_setup
 from .target import Target
 
 UNKNOWN = "\N{EN DASH}"
 MOST_INCIDENTS = 200
-_DECIDE_THE_LOSS = ("data.tokenizer", "data.eval", "data.seq_len", "task.name")
+_DECIDE_THE_LOSS = ("data.tokenizer", "data.eval", "data.seq_len", "task.name", "eval.batches")
+_SHARE = re.compile(r"[\d.]+(e-\d+)?")
 
 type Cells = list[str | Run]
 
@@ -51,7 +53,10 @@ def overview(runs: Sequence[Run]) -> PageTable:
 
 
 def to_target(runs: Sequence[Run], target: Target) -> PageTable:
+    before = {run: spent_before(run) for run in runs}
+
     def cells(run: Run) -> Cells:
+        seconds, dollars = before[run] or (0, 0)
         if (row := target.row_reached(run)) is None:
             losses = target.curves[run].y
             return [
@@ -63,8 +68,8 @@ def to_target(runs: Sequence[Run], target: Target) -> PageTable:
             run,
             f"{run.steps[row]:,.0f}",
             _number(run.metrics["tokens"][row], ",.0f"),
-            _duration(run.seconds()[row]) + _star(run, row),
-            _dollars(run.metrics["cost_usd"][row]),
+            _duration(seconds + run.seconds()[row]) + _star(run, row),
+            _dollars(dollars + run.metrics["cost_usd"][row]),
         ]
 
     notes = [
@@ -74,7 +79,18 @@ def to_target(runs: Sequence[Run], target: Target) -> PageTable:
     ]
     if any(len(run.steps) and run.last("cost_usd") is None for run in runs):
         notes.append("A cost needs a price: set log.usd_per_hour for chips that the catalogue lacks.")
-    if differing := [key for key in _differing(runs) if key.startswith(_DECIDE_THE_LOSS)]:
+    for run in runs:
+        if run.first_step:
+            counted = "include" if before[run] else "leave out, as its record is gone,"
+            notes.append(
+                f"The time and cost of {run.name} {counted} its parent's first {run.first_step:,} steps."
+            )
+    # The training loss, and a share that is held out, are both losses on the training data.
+    on_train = not target.by_evaluation or any(
+        _SHARE.fullmatch(run.config.get("data.eval", "")) for run in runs
+    )
+    deciding = (*_DECIDE_THE_LOSS, "data.train") if on_train else _DECIDE_THE_LOSS
+    if differing := [key for key in _differing(runs) if key.startswith(deciding)]:
         notes.append(f"The runs differ in {', '.join(differing)}, so their losses may not compare.")
     return PageTable(["Run", "Step", "Tokens", "Time", "Cost"], list(map(cells, runs)), notes)
 

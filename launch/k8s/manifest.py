@@ -162,10 +162,6 @@ class Manifest:
         lines = [
             f"export MESHRUN_PROCESS=$(({first}JOB_COMPLETION_INDEX))",
             *(["export NEURON_PJRT_PROCESS_INDEX=$MESHRUN_PROCESS"] if self._on_trainium else []),
-            # gRPC would ask a proxy for the coordinator, and joining would time out.
-            "if [[ $grpc_proxy$https_proxy$http_proxy ]]; then",
-            "  export no_grpc_proxy=${no_grpc_proxy-$no_proxy},${MESHRUN_COORDINATOR%:*}",
-            "fi",
             "snapshot=$(mktemp -d)",
             'cat /meshrun/snapshot.* | tar -xzm -C "$snapshot"',
             'exec bash "$snapshot/start.sh" "$@"',

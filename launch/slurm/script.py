@@ -24,8 +24,6 @@ port=$((20000 + SLURM_JOB_ID % 1000 * 10))
 while grep -qs ":$(printf %04X $port) " /proc/net/tcp /proc/net/tcp6; do ((port++)); done
 mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
 export MESHRUN_COORDINATOR=${nodes[0]}:$port
-# gRPC would ask a proxy for the coordinator, and joining would time out.
-[[ $grpc_proxy$https_proxy$http_proxy ]] && export no_grpc_proxy=${no_grpc_proxy-$no_proxy},${nodes[0]}
 # Some versions of srun don't inherit this from sbatch.
 [[ -z ${SLURM_CPUS_PER_TASK-} ]] || export SRUN_CPUS_PER_TASK=$SLURM_CPUS_PER_TASK
 

@@ -41,6 +41,21 @@ from tests.support import (
     write_documents,
 )
 
+SLOW_TASK = """
+import time, jax
+from tests.scalar import Mean
+
+def work():
+    with open("begun", "a") as file:
+        file.write("1\\n")
+    time.sleep(3)
+
+class Slow(Mean):
+    def loss(self, model, batch, keys):
+        jax.debug.callback(work)
+        return super().loss(model, batch, keys)
+"""
+
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
@@ -243,6 +258,38 @@ def test_a_stop_waits_for_two_steps_at_most_however_rare_the_log_lines(tmp_path,
     with pytest.raises(Stopped):
         train(scalar(f"run.dir={tmp_path}", "run.steps=1000", "log.every=500"))
     assert kept_steps(tmp_path) == [4]
+
+
+def test_a_line_is_logged_while_the_next_step_runs(tmp_path, monkeypatch):
+    train_loop, seen = Trainer.train, []
+
+    def watched(trainer):
+        log = trainer.logger.log
+        trainer.logger.log = lambda step, *rest: (seen.append((step, trainer.step)), log(step, *rest))
+        return train_loop(trainer)
+
+    monkeypatch.setattr(Trainer, "train", watched)
+    late = train(scalar(f"run.dir={tmp_path}/late", "checkpoint.every=4"))
+    assert seen == [(1, 2), (2, 3), (3, 4), (4, 4), (5, 6), (6, 6)]
+    at_once = train(scalar(f"run.dir={tmp_path}/at-once"), callback=lambda row: None)
+    assert seen[6:] == [(step, step) for step in range(1, 7)]
+    assert [row["loss"] for row in late.metrics] == [row["loss"] for row in at_once.metrics]
+
+
+@pytest.mark.slow
+def test_a_stop_during_steps_of_several_seconds_saves_within_two(tmp_path):
+    (tmp_path / "slow.py").write_text(SLOW_TASK)
+    keys = *TINY, *SCALAR, "task.name=slow:Slow", "run.steps=1000", "log.every=500", "run.dir=run"
+    job = subprocess.Popen(
+        [*MESHRUN, "train", *keys], cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(ROOT)}
+    )
+    try:
+        wait_for(lambda: len(rows(tmp_path / "begun")) == 2)
+        job.send_signal(signal.SIGTERM)
+        assert job.wait(120) == 75
+    finally:
+        job.kill()
+    assert kept_steps(tmp_path / "run") in ([2], [3])
 
 
 def live_through(seed, root):

@@ -141,8 +141,9 @@ def test_an_unwritable_cache_is_refused_briefly(stream):
 def test_a_damaged_cache_is_not_read_as_tokens(damage, stream):
     stream(write("a.txt", "some text"))
     damage(*Path("cache").glob("*/tokens/c/0/0"))
-    with pytest.raises(InputError, match="is damaged"):
+    with pytest.raises(cache.CacheLost, match=r"is damaged or gone\. The same command rebuilds"):
         stream("a.txt")
+    assert stream("a.txt") == stream(write("b.txt", "some text"))
 
 
 def test_format_1_still_opens_here_and_in_plain_tensorstore(data):

@@ -128,3 +128,26 @@ def test_writes_stay_small_and_faults_neither_lose_nor_repeat_lines(monkeypatch)
     with Journal(folder) as journal:  # Beyond 5 MiB, gcsfs uploads in another way.
         journal.metrics({"step": 51, "padding": "x" * 6 * 2**20})
     assert steps(folder) == list(range(1, 52))
+
+
+def test_a_lost_shard_is_explained_and_rebuilt_wherever_tensorflow_is_installed(tmp_path):
+    (tmp_path / "tensorflow.py").write_text("raise SystemExit('etils took TensorFlow')")
+    (tmp_path / "a.txt").write_text("some text")
+    script = """
+import etils.epath, pytest
+etils.epath.gpath._is_tf_installed()
+from meshrun.common.storage import Path, children
+from meshrun.configs import RunError, load_config
+from meshrun.corpus import open_corpus
+
+def read():
+    config = load_config("quickstart", ["data={train: a.txt, cache: gs://bucket/cache, seq_len: 2}"])
+    return bytes(open_corpus(config).train["a.txt"].read(0, 9).tolist())
+
+assert children(Path("gs://bucket/cache")) == [] and read() == b"some text"
+(children(Path("gs://bucket/cache"))[0] / "tokens/c/0/0").unlink()
+with pytest.raises(RunError, match="damaged or gone. The same command rebuilds"):
+    read()
+assert read() == b"some text"
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)

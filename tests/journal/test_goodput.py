@@ -20,6 +20,7 @@ def test_the_parts_add_up_to_the_wall_time_across_a_restart(clock, tmp_path):
             clock.now += seconds
 
     folder, first = RunFolder(tmp_path), GoodputTracker(began=995)
+    (tmp_path / "config.yaml").touch()
     spend(first, "compile", 10)
     with first.during("steps"):
         clock.now += 50

@@ -122,7 +122,29 @@ def test_one_lucky_batch_does_not_reach_the_target(tmp_path):
 
 def test_a_branch_is_timed_from_its_own_first_step(tmp_path):
     path = write_run(tmp_path / "a", [2, 1], [start(9000)], step=[9010, 9020])
-    assert reached([path])[0][0][2] == "40 s *"
+    rows, notes = reached([path])
+    assert (rows[0][2], "leave out, as its record is gone," in notes) == ("40 s *", True)
+
+
+def test_a_branch_counts_its_ancestors_time_and_cost_up_to_where_it_left_them(tmp_path):
+    def branch(name, parent, step, losses):
+        events = [start(step), {"event": "restore", "step": step, "path": f"{parent}/checkpoints/{step}"}]
+        spent = {"elapsed_seconds": [10, 20], "cost_usd": [1, 2]}
+        return write_run(tmp_path / name, losses, events, step=[step + 10, step + 20], **spent)
+
+    root = write_run(tmp_path / "a", elapsed_seconds=[30, 60, 900, 1200], cost_usd=[3, 6, 90, 120])
+    rows, notes = reached([branch("c", branch("b", root, 20, [2, 2]), 35, [2, 1])])
+    assert rows[0][2:] == ["95 s", "$9.50"]
+    assert "include its parent's first 35 steps" in notes
+
+
+@pytest.mark.parametrize(("evaluation", "warned"), [(0.03, True), ("valid.jsonl", False)])
+def test_shares_of_different_data_do_not_compare(evaluation, warned, tmp_path):
+    paths = [
+        write_run(tmp_path / name, config={"data": {"train": name, "eval": evaluation}}, eval_loss=[1] * 4)
+        for name in "ab"
+    ]
+    assert ("differ in data.train, so their losses may not compare" in reached(paths)[1]) == warned
 
 
 def test_each_set_of_devices_is_held_against_its_own_plan(tmp_path, report):

@@ -97,15 +97,6 @@ def test_a_pod_knows_its_place(tmp_path, values, expected):
     assert run_pod(launcher(**values), job(script), tmp_path, index=3, job_index=2) == expected + "\n"
 
 
-@pytest.mark.parametrize(
-    ("environment", "expected"),
-    [({}, []), ({"https_proxy": "http://proxy:3128", "no_proxy": "a,b"}, ["a", "b", "meshrun-0.meshrun"])],
-)
-def test_the_coordinator_is_reached_without_a_proxy(tmp_path, environment, expected):
-    given_job = job("echo ${no_grpc_proxy//,/ }", environment=environment)
-    assert run_pod(launcher(nodes=2), given_job, tmp_path).split() == expected
-
-
 @pytest.mark.parametrize(("site", "python"), [(Site(), "python3"), (Site(python="/opt/python"), None)])
 def test_the_images_python_is_used_unless_the_site_names_one(site, python, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

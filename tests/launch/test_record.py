@@ -86,10 +86,10 @@ def test_a_process_that_a_record_names_is_signalled_only_on_trust(theirs, tmp_pa
         assert mine.wait(10) == -15
 
 
-def test_a_schedulers_job_is_looked_up_but_cancelled_only_on_trust(theirs, tmp_path):
+def test_a_schedulers_job_can_be_stopped_from_another_machine(theirs, tmp_path):
     folder = theirs(SLURM)
-    assert [run(["status", folder]), run(["stop", folder])] == [0, 2]
-    assert set((tmp_path / "called").read_text().split()) == {"squeue"}
+    assert [run(["status", folder]), run(["stop", folder])] == [0, 0]
+    assert set((tmp_path / "called").read_text().split()) == {"squeue", "scancel"}
 
 
 def test_stop_writes_nothing_outside_the_folder(theirs, tmp_path):

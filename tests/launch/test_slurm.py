@@ -132,21 +132,6 @@ def test_process_0_is_on_the_coordinators_node_whatever_order_slurm_chooses(tmp_
     assert [launcher.logs(handle(tmp_path), n) for n in (0, 1)] == ["0 node0 node0\n", "1 node1 node0\n"]
 
 
-@pytest.mark.parametrize(
-    ("shell", "site", "expected"),
-    [
-        ({}, {}, []),
-        ({"http_proxy": "http://proxy:3128", "no_proxy": "a"}, {}, ["a", "node0"]),
-        ({}, {"https_proxy": "http://proxy:3128", "no_proxy": "b"}, ["b", "node0"]),
-    ],
-)
-def test_the_coordinator_is_reached_without_a_proxy(tmp_path, monkeypatch, shell, site, expected):
-    for name in [name for name in os.environ if name.endswith("_proxy")]:
-        monkeypatch.delenv(name)
-    attempt(slurm(tmp_path).render(job("echo ${no_grpc_proxy//,/ }", environment=site)), tmp_path, **shell)
-    assert slurm(tmp_path).logs(handle(tmp_path), 1).split() == expected
-
-
 def test_a_filter_for_squeue_does_not_hide_the_job_from_itself(tmp_path):
     assert attempt(slurm(tmp_path).render(job("exit 75")), tmp_path, SQUEUE_PARTITION="other") == (75, True)
 

@@ -240,7 +240,7 @@ def test_a_record_of_the_first_release_opens_and_chooses_no_word_of_a_command(tm
     flag = "--ssh-flag=-oProxyCommand=planted"
     settings = {"create_flag": [flag], "network": flag, "runtime_version": flag, "service_account": flag}
     run = store_launch(tmp_path / "run", settings, handle={"node": "planted@elsewhere"})
-    assert [command([verb, run, "--trust"]) for verb in ("status", "stop")] == [0, 0]
+    assert [command([verb, run]) for verb in ("status", "stop")] == [0, 0]
     assert ([call[4] for call in cloud.calls("ssh")], cloud.resources()) == (["theirs"], [])
     assert "planted" not in (cloud.folder / "calls").read_text()
 
@@ -260,14 +260,14 @@ def test_a_record_of_the_first_release_opens_and_chooses_no_word_of_a_command(tm
 def test_a_damaged_record_is_refused_before_any_command_runs(tmp_path, cloud, capsys, changes):
     run = store_launch(tmp_path / "run", **changes)
     for verb in ("status", "logs", "stop"):
-        assert command([verb, run, "--trust"]) == 2
+        assert command([verb, run]) == 2
         assert "damaged" in capsys.readouterr().err
     assert not (cloud.folder / "calls").exists()
 
 
 def test_a_node_whose_name_reads_as_a_flag_is_not_reached(tmp_path, cloud, capsys):
     cloud.create("pod", "--node-id=--plain", "--accelerator-type=v5litepod-4")
-    assert command(["logs", "--trust", store_launch(tmp_path / "run")]) == 2
+    assert command(["logs", store_launch(tmp_path / "run")]) == 2
     assert "'--plain' for a node's name" in capsys.readouterr().err
     assert cloud.calls("ssh") == []
 

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest.mock import Mock
 
 import jax
 import numpy as np
@@ -121,3 +122,18 @@ def test_what_transformers_would_read_as_another_model_is_not_exported():
 def test_an_export_overwrites_nothing(edited, capsys):
     assert run(["export", str(REFERENCES / "gpt2"), str(edited())]) == 2
     assert "is not empty" in capsys.readouterr().err
+
+
+def test_an_export_that_was_cut_short_can_be_made_again(tmp_path, monkeypatch, capsys):
+    command = ["export", str(REFERENCES / "gpt2"), str(tmp_path)]
+    with monkeypatch.context() as patch:
+        patch.setattr("meshrun.inference.export.SHARD_BYTES", 10_000)
+        patch.setattr("meshrun.inference.export.write_json", Mock(side_effect=KeyboardInterrupt))
+        assert run(command) == 1
+    assert list(tmp_path.glob("model-00001-of-*"))
+    (tmp_path / "notes.txt").write_text("mine")
+    assert run(command) == 2
+    assert "it holds notes.txt. Name a new folder" in capsys.readouterr().err
+    (tmp_path / "notes.txt").unlink()
+    assert run(command) == 0
+    assert {path.name for path in tmp_path.iterdir()} == {"config.json", "model.safetensors"}

@@ -9,10 +9,11 @@ import sys
 
 import pytest
 
-from meshrun.configs import InputError
+from meshrun.configs import InputError, RunError
 from meshrun.runtime.cluster_env import find_membership, gpu_share
 from meshrun.runtime.hardware import gpu_view
-from tests.support import MESHRUN, TINY, losses, meshrun
+from meshrun.trainer import train
+from tests.support import MESHRUN, TINY, losses, meshrun, scalar
 
 ALLOCATION = {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "8", "SLURM_PROCID": "0", "SLURM_JOB_NODELIST": "n[1-2]"}
 OURS = {"MESHRUN_COORDINATOR": "head:99", "MESHRUN_PROCESSES": "3", "MESHRUN_PROCESS": "2"}
@@ -70,6 +71,20 @@ def free_port():
 )
 def test_the_environment_says_whom_to_join(env, metadata, expected):
     assert decide(env | {"JAX_COORDINATOR_PORT": "1234"}, metadata) == expected
+
+
+def test_a_file_of_addresses_comes_before_the_variables(tmp_path):
+    (tmp_path / "addresses").write_text("a:8471,b:8471,c:8471\n")
+    assert decide(GKE | {"TPU_PROCESS_ADDRESSES_PATH": f"{tmp_path}/addresses"}) == ("a:8482", 3, 1)
+
+
+def test_a_job_that_was_launched_for_accelerators_never_takes_the_cpu_in_silence(monkeypatch, capsys):
+    monkeypatch.setenv("MESHRUN_ACCELERATORS", "1")
+    train(scalar())
+    assert "Training on the CPU, though" in capsys.readouterr().err
+    monkeypatch.delenv("JAX_PLATFORMS")
+    with pytest.raises(RunError, match=r"launched for accelerators, but .* only the CPU"):
+        train(scalar())
 
 
 def test_the_tasks_of_a_step_agree_on_a_port_that_the_next_step_avoids():
@@ -160,7 +175,7 @@ def test_a_program_that_already_computes_stays_alone(monkeypatch):
 
 
 @pytest.mark.integration
-def test_tasks_of_srun_join_on_loopback_and_split_their_gpus():
+def test_tasks_of_srun_join_on_loopback_past_a_proxy_and_split_their_gpus():
     script = """
 import json, os, jax, psutil
 del os.environ["JAX_PLATFORMS"]  # JAX has read it; meshrun would leave the GPUs alone.
@@ -170,6 +185,7 @@ listening = [c.laddr.ip for c in psutil.Process().net_connections() if c.status 
 print(json.dumps([hosts.gather(jax.config.values["jax_cuda_visible_devices"]), listening]))
 """
     port = {"JAX_COORDINATOR_PORT": str(free_port()), "CUDA_VISIBLE_DEVICES": "0,1,2,3"}
+    port |= {"grpc_proxy": f"http://127.0.0.1:{free_port()}", "no_proxy": "", "MESHRUN_JOIN_SECONDS": "60"}
     tasks = [python(script, srun(2, task, nodes=1) | port) for task in range(2)]
     (shares, listening), (same_shares, _) = (json.loads(t.communicate(timeout=120)[0]) for t in tasks)
     assert shares == same_shares == ["0,1", "2,3"]
@@ -186,12 +202,12 @@ def test_a_busy_port_is_named(tmp_path):
     assert f"cannot listen on port {port}" in line
 
 
-@pytest.mark.parametrize("task", [0, 1])
+@pytest.mark.parametrize(("task", "pod", "status"), [(0, {}, 1), (1, {"JOB_COMPLETION_INDEX": "1"}, 75)])
 @pytest.mark.integration
-def test_a_peer_that_never_comes_is_explained(task, tmp_path):
+def test_a_peer_that_never_comes_is_explained_and_costs_a_pod_no_restart(task, pod, status, tmp_path):
     port = str(free_port())
     env = srun(2, task, nodes=1) | {"JAX_COORDINATOR_PORT": port, "MESHRUN_JOIN_SECONDS": "1"}
-    said = meshrun("train", *TINY, status=1, env=env, cwd=tmp_path).stderr
+    said = meshrun("train", *TINY, status=status, env=env | pod, cwd=tmp_path).stderr
     assert f"Process {task} waited 1 s for all 2 processes to meet at 127.0.0.1:{port}" in said
     assert "Traceback" not in said
 

@@ -41,13 +41,19 @@ class Peers:
                 report_slow(slow, "host", self._journal, self._goodput)
         return next(iter(hosts.posts("alarm").values()), None)
 
-    def at_alarm(self, mine: Position, reason: str, grace: float) -> list[Position]:
-        """Where every host stands, once all that can have answered."""
-        hosts.post("alarm", reason)
+    def at_alarm(self, mine: Position, reason: str, grace: float) -> Position:
+        """The host that the others wait for, which the leader names once all that can have answered."""
+        hosts.post("alarm", reason, shared=True)
         hosts.post("stuck", mine)
         time.sleep(grace)
-        silent = {number: last._replace(activity="silent") for number, last in _read("position").items()}
-        return [position for _, position in sorted((silent | _read("stuck")).items())]
+        if hosts.is_leader():
+            silent = {number: last._replace(activity="silent") for number, last in _read("position").items()}
+            hosts.post("culprit", culprit([each for _, each in sorted((silent | _read("stuck")).items())]))
+        for _ in range(2 * _SILENT_SECONDS):  # The leader may have heard the alarm later.
+            if named := _read("culprit"):
+                return named[0]
+            time.sleep(0.5)
+        return mine._replace(host="process 0", activity="silent")
 
     def _notice_silence(self, positions: dict[int, Position]) -> None:
         """JAX is about to end the job for it, and will name only a number."""

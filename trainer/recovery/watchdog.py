@@ -20,7 +20,7 @@ from ...journal.goodput import GoodputTracker
 from ...runtime import hosts
 from ...runtime.console import in_notebook, unheard
 from ...runtime.signals import on_main_thread, raising_in_main_thread
-from .peers import Peers, Position, culprit
+from .peers import Peers, Position
 
 _TICK = 0.1
 _OF_A_STEP, _OF_THE_FLOOR = 10, 30
@@ -135,8 +135,7 @@ class Watchdog:
         self._alarm.acquire()
         self._last_resort.start()  # What follows may hang too, and a wait may be deaf to signals.
         position = self._position()
-        positions = self._peers.at_alarm(position, reason, _GRACE_SECONDS) if hosts.several() else [position]
-        suspect = culprit(positions)
+        suspect = self._peers.at_alarm(position, reason, _GRACE_SECONDS) if hosts.several() else position
         doing = "silent" if suspect.activity == "silent" else _DOING.get(suspect.activity, "starting")
         message = f"The job {reason}: {suspect.host} is {doing}, at step {suspect.step}."
         with unheard():

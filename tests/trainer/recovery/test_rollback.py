@@ -12,8 +12,10 @@ from meshrun.configs.run import RecoveryConfig
 from meshrun.trainer import train
 from meshrun.trainer.data.loader import TrainBatches
 from meshrun.trainer.loss_stats import LossStats
+from meshrun.trainer.recovery import corruption
+from meshrun.trainer.recovery.sketches import devices_that_differ, sketch
 from meshrun.trainer.trainer import Trainer
-from tests.support import assert_trees_equal, events, kept_steps, losses, scalar, write_documents
+from tests.support import assert_trees_equal, events, kept_steps, losses, scalar, tiny, write_documents
 
 
 @pytest.fixture
@@ -88,9 +90,9 @@ def miscompute(monkeypatch):
     """Has one device's share of a weight come out wrong, at those calls of the step."""
     run, count = Trainer.train, itertools.count(1)
 
-    def spoil(calls, device):
+    def spoil(calls, device, damage=lambda shard: shard + 0.001):
         def wrong(weight):
-            shards = [s.data + 0.001 * (s.device.id == device) for s in weight.addressable_shards]
+            shards = [damage(s.data) if s.device.id == device else s.data for s in weight.addressable_shards]
             return jax.make_array_from_single_device_arrays(weight.shape, weight.sharding, shards)
 
         def spoilt_train(trainer):
@@ -124,3 +126,72 @@ def test_a_wrong_chip_is_named_and_its_work_done_again(miscompute, tmp_path, mes
     assert [device.split()[0] for device in found["devices"]] == ["cpu:5"]
     assert len(events(tmp_path / "run", "rollback")) == 1
     assert_trees_equal(state, expected)
+
+
+def last_bit(shard):
+    return shard.at[0, 0].set(np.nextafter(shard[0, 0], np.float32(9)))
+
+
+@pytest.mark.parametrize(
+    ("mesh", "damage", "symptoms"),
+    [
+        ("{fsdp: 8}", lambda shard: shard.at[0, :32].multiply(-1), ["a replay"]),
+        ("{fsdp: 8}", lambda shard: shard * 1.001, []),
+        pytest.param("{data: 8}", last_bit, ["replicas"], marks=pytest.mark.integration),
+    ],
+)
+def test_on_gpus_rounding_is_forgiven_in_a_replay_but_not_between_replicas(
+    mesh, damage, symptoms, miscompute, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(corruption, "repeats_bitwise", lambda _: False)
+    miscompute({5}, 5, damage)
+    train(scalar(f"mesh={mesh}", "checkpoint.every=2", "recovery.check_every=5", f"run.dir={tmp_path}"))
+    found = [(event["symptom"][:8], event["devices"][0][:5]) for event in events(tmp_path, "miscomputed")]
+    assert found == [(symptom, "cpu:5") for symptom in symptoms]
+
+
+def test_a_sketch_sees_one_damaged_block_among_millions_of_weights():
+    rng, mesh = np.random.default_rng(0), jax.make_mesh((4,), ("x",), (jax.sharding.AxisType.Auto,))
+    weights = rng.normal(0, 0.02, (2048, 1000)).astype(np.float32)
+
+    def sketch_of(array):
+        return sketch({"w": jax.device_put(array, jax.NamedSharding(mesh, jax.P("x")))})
+
+    sound = sketch_of(weights)
+    assert not devices_that_differ(sound, sketch_of(weights * rng.normal(1, 0.01, weights.shape)))
+    tile_damages = np.negative, np.zeros_like, np.transpose, lambda tile: tile * np.nan
+    for damage, side in [
+        *zip(tile_damages, itertools.repeat(32)),
+        (lambda _: 100, 1),
+        (lambda _: 0.5, 1),
+    ] * 2:
+        row, column, damaged = 32 * rng.integers(64), 32 * rng.integers(31), weights.copy()
+        tile = np.s_[row : row + side, column : column + side]
+        damaged[tile] = damage(weights[tile])
+        assert devices_that_differ(sound, sketch_of(damaged)) == {mesh.devices[row // 512]}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_a_step_that_adds_in_another_order_in_16_bits_is_no_corruption(family, tmp_path):
+    """Microbatches reorder far more sums than a GPU's atomics do. GPT-2 has a gradient that is all rounding."""
+    keys = (
+        f"model.family={family}",
+        "step.precision=bf16",
+        "data.batch_size=16",
+        "optimizer={lr: 1e-3, decay_steps: 40}",
+    )
+    train(tiny(*keys, "run.steps=30", f"run.dir={tmp_path}/0"))
+    states = [
+        train(
+            tiny(
+                *keys,
+                f"run={{steps: 31, dir: {tmp_path}/{n}, branch_from: {tmp_path}/0}}",
+                f"step.microbatches={n}",
+            )
+        ).state
+        for n in (1, 2)
+    ]
+    sketches = [sketch((state.params, state.opt_state)) for state in states]
+    assert any((each != sketches[1][key]).any() for key, each in sketches[0].items())
+    assert not devices_that_differ(*sketches)
