@@ -18,6 +18,11 @@ def fresh(path: Path) -> Path:
     return path
 
 
+def kvstore_spec(folder: Path) -> str | dict[str, Any]:
+    """The folder, as TensorStore names it."""
+    return f"{folder}/" if is_remote(folder) else {"driver": "file", "path": f"{folder}/"}
+
+
 def children(folder: Path) -> list[Path]:
     try:
         # A bucket may list the placeholder object of the folder itself.

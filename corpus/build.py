@@ -14,7 +14,7 @@ from tqdm import tqdm
 from ..common.paths import Path
 from ..configs.data import Source
 from .cache import FORMAT, CacheWriter, Store
-from .examples.base import Examples
+from .examples.base import Examples, Unusable
 from .examples.labelled import class_folder, label_in
 from .files import File, Piece, plan_pieces
 from .readers import Record, bad_record, read_batches, read_records
@@ -83,6 +83,9 @@ def _rows(
     for file, place, record in records:
         try:
             encoded = list(examples.encode(examples.whole(file, record, source), source, counts))
+        except Unusable as reason:
+            counts[f"unusable: {reason}"] += 1
+            encoded = []
         except ValueError as error:
             raise bad_record(file, place, str(error)) from None
         counts.update(records=1, examples=len(encoded))

@@ -20,6 +20,7 @@ import tensorstore as ts
 
 from ..common.errors import InputError, RunError, reason_of
 from ..common.paths import Path, is_remote
+from ..common.storage import kvstore_spec
 from .tokens import Ids, digest_of
 
 FORMAT = 1
@@ -42,8 +43,7 @@ class Store:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        location = f"{folder}/"
-        self.spec = location if is_remote(folder) else {"driver": "file", "path": location}
+        self.spec = kvstore_spec(folder)
         self._keys = ts.KvStore.open(self.spec).result()
 
     def get(self, *keys: str) -> list[Any]:

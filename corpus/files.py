@@ -11,6 +11,7 @@ from ..common.errors import InputError
 from ..common.paths import Path, as_path, is_remote
 from ..common.run_files import without_run_files
 from ..configs.data import STANDARD_LIBRARY
+from .remote import match_remote
 
 PIECE_BYTES = 4 << 20
 MAX_PIECES = 4096  # Beyond this, pieces grow instead: the index that every start reads stays small.
@@ -55,7 +56,7 @@ def find_files(path: str, key: str, cache: Path) -> list[File]:
         return sorted(file for file in modules if not re.search(r"/(_sysconfig|sitecustom)[^/]*$", file.path))
     path = str(as_path(path))
     try:
-        files = sorted(set(_match_remote(path) if is_remote(path) else _match_local(path)))
+        files = sorted(set(map(File._make, match_remote(path)) if is_remote(path) else _match_local(path)))
     except OSError as error:
         raise InputError(f"{key}: cannot list {path}: {error}. Check the path and its permissions.") from None
     cached = re.compile(re.escape(str(cache)) + r"/v\d+-[0-9a-f]{32}/")  # It may lie in the source's folder.
@@ -78,24 +79,6 @@ def _match_local(pattern: str) -> list[File]:
             if os.path.isfile(path):
                 files.append(File(path, stat.st_size, str(stat.st_mtime_ns)))
     return files
-
-
-def _match_remote(pattern: str) -> list[File]:
-    # epath has no `**`, and would spend a request on each file's size.
-    import fsspec
-
-    store = fsspec.filesystem("gcs", use_listings_cache=False)
-    found = {}
-    for match, info in store.glob(pattern, detail=True).items():
-        found |= store.find(match, detail=True) if info["type"] == "directory" else {match: info}
-    # Names that the pattern spells out count even when hidden, as they do on a disk.
-    spelt_out = set(pattern.split("/"))
-    return [
-        File(f"gs://{name}", int(info["size"]), str(info.get("generation") or info.get("mtime")))
-        for name, info in found.items()
-        if info["type"] == "file" and not name.endswith("/")
-        if not any(part.startswith(".") and part not in spelt_out for part in name.split("/"))
-    ]
 
 
 def plan_pieces(files: Sequence[File]) -> list[Piece]:

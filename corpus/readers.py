@@ -7,13 +7,13 @@ import itertools
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
-from typing import IO, Any, NamedTuple, cast
+from typing import IO, Any, NamedTuple
 
 from pydantic_core import from_json
 
 from ..common.errors import InputError
-from ..common.paths import as_path
 from .files import File, Piece, Span
+from .remote import open_file
 
 MAX_RECORD_BYTES = 16 << 20
 PASSAGE_BYTES = 64 << 10  # Divides `PIECE_BYTES`, so a text is cut in the same places however it is read.
@@ -178,7 +178,7 @@ def _reading(file: File) -> Iterator[IO[bytes]]:
 
 
 def _open(file: File) -> IO[bytes]:
-    return cast(IO[bytes], as_path(file.path).open("rb"))
+    return open_file(file.path)
 
 
 def _enter(raw: IO[bytes], span: Span, position: int) -> tuple[IO[bytes], int, float]:

@@ -16,6 +16,7 @@ from .files import find_files
 from .tokenizer import ByteTokenizer, CharTokenizer, Tokenizer
 from .tokenizer_files import find_tokenizer
 from .tokens import EveryNth, Excerpt, Synthetic, Tokens
+from .vocabulary import fitting_tokenizer
 
 SYNTHETIC_TRAIN_TOKENS = 1 << 40
 SYNTHETIC_EVAL_BATCHES = 4
@@ -114,7 +115,9 @@ class _Sources:
     def __init__(self, config: RunConfig, tokenizer: Tokenizer | None, needed: Sequence[str]) -> None:
         self._data, kind = config.data, examples_class(config)
         self.texts = {key: _texts(config.data, key, kind) for key in needed}
-        self.tokenizer = _fitting_tokenizer(config, tokenizer, has_text=any(self.texts.values()))
+        self.tokenizer = fitting_tokenizer(
+            config, tokenizer, lambda: load_tokenizer(config.data), has_text=any(self.texts.values())
+        )
         self.examples = kind(config, self.tokenizer) if kind else None
         self.width = self.examples.width if self.examples else 0
         self._vocab_size = config.model.vocab_size or self.tokenizer.vocab_size
@@ -183,28 +186,3 @@ def _texts(data: DataConfig, key: str, kind: type[Examples] | None = None) -> di
         for source in sources
         if source.path != SYNTHETIC
     }
-
-
-def _fitting_tokenizer(config: RunConfig, tokenizer: Tokenizer | None, has_text: bool) -> Tokenizer:
-    vocab_size = config.model.vocab_size
-    # A benchmark of a large preset shouldn't need its gated tokenizer.
-    if vocab_size and not has_text and (config.data.tokenizer == "bytes" or not config.model.init_from):
-        return tokenizer or ByteTokenizer()
-    tokenizer = tokenizer or load_tokenizer(config.data)
-    if vocab_size and (size := tokenizer.vocab_size) > vocab_size:
-        detail = (
-            f" ({size - 1} and an end token, as data.eos_token names none)" if tokenizer.eos_appended else ""
-        )
-        way_out = (
-            "Use the model's own"
-            if config.model.init_from
-            else f"Raise model.vocab_size to {size}, or set it to null"
-        )
-        raise InputError(
-            f"data.tokenizer has {size} tokens{detail}, but model.vocab_size is {vocab_size}. {way_out}."
-        )
-    if config.task.name == "mlm" and tokenizer.id_of("mask_token") is None:
-        raise InputError(
-            "task.name=mlm needs a mask token, and data.tokenizer has none. Use BERT's, or `bytes`."
-        )
-    return tokenizer

@@ -9,7 +9,6 @@ from ..checkpointing.info import (
     fixed_keys,
     load_info,
     none_is_intact,
-    past_data,
 )
 from ..common.errors import InputError
 from ..common.paths import as_path
@@ -18,6 +17,7 @@ from ..configs.families.classifier import ClassifierConfig
 from ..corpus import Corpus, Tokenizer, load_saved_tokenizer, load_tokenizer, open_corpus, with_labels
 from ..journal import Damaged, RunFolder
 from ..journal.trackers import check_trackers
+from .past import corpus_after, refusal
 from .record import source_digest
 
 
@@ -45,9 +45,7 @@ def plan_run(config: RunConfig) -> RunPlan:
     source = source_digest(config, origin)
     if origin and not config.model.init_from:
         config = config.with_keys("model", init_from=origin.config.model.init_from)
-    corpus = open_corpus(config, origin and _tokenizer_of(origin, config))
-    if resumed:
-        _check_same_past(config, corpus, resumed)
+    corpus = corpus_after(config, origin and _tokenizer_of(origin, config), origin, bool(resumed))
     folder.check_writable()
 
     first_length = resumed.config.optimizer.decay_steps if resumed else config.run.steps
@@ -104,7 +102,7 @@ def _check_same_run(config: RunConfig, origin: CheckpointInfo) -> None:
     if changed := [
         f"{k} was {then.get(k)}, now {now.get(k)}" for k in now | then if now.get(k) != then.get(k)
     ]:
-        raise _refusal(origin, "; ".join(changed))
+        raise refusal(origin, "; ".join(changed))
     if config.run.steps < origin.step:
         raise InputError(
             f"run.steps={config.run.steps}, but {origin.path} is already at step {origin.step}. "
@@ -120,27 +118,5 @@ def _tokenizer_of(origin: CheckpointInfo, config: RunConfig) -> Tokenizer:
         name
     ).exists()
     if not same_name and load_tokenizer(config.data).fingerprint != saved.fingerprint:
-        raise _refusal(origin, f"data.tokenizer ({name}) is not the tokenizer that it was trained with")
+        raise refusal(origin, f"data.tokenizer ({name}) is not the tokenizer that it was trained with")
     return saved
-
-
-def _check_same_past(config: RunConfig, corpus: Corpus, origin: CheckpointInfo) -> None:
-    now, then = past_data(config.data, corpus, origin.step), origin.past_data
-    if now["weights"] != then["weights"]:
-        raise _refusal(origin, f"data.train's weights for steps 1 to {origin.step} have changed")
-    if now["skips"] != then["skips"]:
-        raise _refusal(
-            origin, f"data.skip_batches leaves out batches that steps 1 to {origin.step} have seen"
-        )
-    if now["digests"] != then["digests"]:
-        held_out = config.data.held_out != origin.config.data.held_out
-        cause = (
-            "the fraction that data.eval holds out of data.train" if held_out else "the text of data.train"
-        )
-        raise _refusal(origin, f"{cause} has changed")
-
-
-def _refusal(origin: CheckpointInfo, cause: str) -> InputError:
-    return InputError(
-        f"Cannot go on from {origin.path}: {cause}. Undo that, or start a new run with another run.dir."
-    )

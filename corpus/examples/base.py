@@ -12,6 +12,10 @@ from ..tokenizer import Tokenizer
 from ..tokens import Ids
 
 
+class Unusable(ValueError):
+    """A well-formed record that can teach nothing. A few are dropped and counted, by this message, and many are an error."""
+
+
 class Examples(ABC):
     """How a task's records are stored: as rows of `width` whole numbers. A row of zeros is padding."""
 
@@ -34,6 +38,9 @@ class Examples(ABC):
 
     def rows(self, examples: Sequence[Ids]) -> Iterator[Ids]:
         return (np.pad(example, (0, self.width - len(example))) for example in examples)
+
+    def largest_token(self, example: Ids) -> int:
+        return 0
 
     @classmethod
     def select(cls, files: list[File]) -> list[File]:

@@ -68,6 +68,9 @@ class Conversations(Examples):
                 rows[place] = np.concatenate([rows[place], example])
         return super().rows(rows)
 
+    def largest_token(self, example: Ids) -> int:
+        return int(example.max()) // KINDS
+
     def report(self, counts: Counter[str]) -> str:
         """Also gives a tokenizer that has no template the one that was used, so that an export has it."""
         if counts["conversations"] and self._template == PLAIN_TEMPLATE:

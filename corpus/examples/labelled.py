@@ -101,6 +101,9 @@ class LabelledTexts(Labelled):
         counts["truncated"] += len(ids) > room
         yield np.r_[self._number(record, source), ids[:room] + 1, self.tokenizer.eos_id + 1]
 
+    def largest_token(self, example: Ids) -> int:
+        return int(example[1:].max()) - 1
+
 
 class Images(Labelled):
     """The class takes four bytes. Then come the pixels, at the model's size."""

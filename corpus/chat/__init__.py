@@ -15,10 +15,10 @@ from jaxtyping import Bool
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ..common.errors import InputError
-from ..common.time_limit import OutOfTime, time_limit
-from .tokenizer import Tokenizer, code_points
-from .tokens import Ids
+from ...common.errors import InputError
+from ...common.time_limit import OutOfTime, time_limit
+from ..tokenizer import Tokenizer, code_points
+from ..tokens import Ids
 
 type Message = dict[str, Any]
 type Marked = tuple[Ids, Bool[np.ndarray, " tokens"]]
