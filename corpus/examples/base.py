@@ -13,7 +13,7 @@ from ..tokens import Ids
 
 
 class Unusable(ValueError):
-    """A well-formed record that can teach nothing. A few are dropped and counted, by this message, and many are an error."""
+    """A sound record that can teach nothing. A few are dropped and counted by this message; many are an error."""
 
 
 class Examples(ABC):
