@@ -2,16 +2,20 @@
 
 import contextlib
 import itertools
+import os
 from typing import Any, Self
 
 from pydantic import field_validator, model_validator
 
 from ..common.errors import InputError
 from ..common.paths import as_path
+from ..common.plugins import check_choice, is_plugin_name
 from .section import Count, NonNegative, Section, Size, Text
 
 SYNTHETIC = "synthetic"
 STANDARD_LIBRARY = "python-stdlib"
+TOKEN_FORMATS = ("uint16", "uint32", "npy", "megatron")
+FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "arrayrecord", *TOKEN_FORMATS)
 
 type Ranges = tuple[tuple[int, int], ...]
 
@@ -20,16 +24,27 @@ class Source(Section):
     """An item of `data.train` or `data.eval`. A bare path stands for `{path: ...}`."""
 
     path: Text
-    """A file, a folder or a glob, local or `gs://`; `synthetic` for random tokens; or `python-stdlib`."""
+    """A file, a folder or a glob, local, `gs://`, `s3://` or `hf://datasets/`; a finished cache; `module:name` for a
+    Grain source; `synthetic` for random tokens; or `python-stdlib`."""
     name: Text | None = None
     """Its label in metrics and in `data show`. Defaults to the path."""
     weight: dict[Count, NonNegative] = {0: 1.0}  # noqa: RUF012
     """Its share of the training rows, relative to the other sources. `{0: 1, 5000: 3}` changes the share
     once 5,000 steps are done."""
     field: Text = "text"
-    """The JSON key or Parquet column that holds the text. For images it defaults to `image`."""
+    """The key or column that holds the text; `doc.text` is a nested one. For images it defaults to `image`."""
     label_field: Text = "label"
     """The one that holds the class."""
+    columns: dict[Text, Text] = {}  # noqa: RUF012
+    """Where the fields that the task reads are in these records, as in `{prompt: question, completion: answer}`."""
+    format: Text | None = None
+    """One of the [formats](data.md#formats), or `module:name` for a reader of your own. By default each file's name and
+    first bytes tell."""
+
+    @field_validator("format")
+    @classmethod
+    def _known_format(cls, name: str | None) -> str | None:
+        return name and check_choice(name, FORMATS)
 
     @model_validator(mode="before")
     @classmethod
@@ -49,8 +64,12 @@ class Source(Section):
         begun = [start for start in self.weight if start <= steps_done]
         return self.weight[max(begun)] if begun else 0.0
 
+    @property
+    def is_plugin(self) -> bool:
+        return is_plugin_name(self.path) and not os.path.exists(self.path)
+
     def anchored(self) -> Self:
-        if self.path in (SYNTHETIC, STANDARD_LIBRARY):
+        if self.path in (SYNTHETIC, STANDARD_LIBRARY) or self.is_plugin:
             return self
         return self.model_copy(update={"path": str(as_path(self.path))})
 
@@ -74,7 +93,7 @@ class DataConfig(Section):
     batch_size: Size = 8
     """Rows in a step, over all devices."""
     cache: Text | None = None
-    """The folder for tokenised text, local or `gs://`. Defaults to `meshrun/tokens` in the user's cache."""
+    """The folder for tokenised text, local, `gs://` or `s3://`. Defaults to `meshrun/tokens` in the user's cache."""
     skip_batches: tuple[tuple[Size, Size], ...] = ()
     """Ranges `[first, last]` of batches to leave out, counted from 1 as if none were. Rollbacks add to it."""
 

@@ -26,3 +26,7 @@ def match_remote(pattern: str) -> list[tuple[str, int, str]]:
         if info["type"] == "file" and not name.endswith("/")
         if not any(part.startswith(".") and part not in spelt_out for part in name.split("/"))
     ]
+
+
+def unpinned(path: str) -> str:
+    return path

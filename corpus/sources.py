@@ -1,18 +1,19 @@
 """From the `data` section to stored tokens, building whatever the cache lacks."""
 
+import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..common.errors import InputError
 from ..common.paths import as_path, user_cache
 from ..configs import RunConfig
 from ..configs.data import SYNTHETIC, DataConfig, Source
-from .build import SourceFiles, characters, labels, tokenise
-from .cache import open_cached
+from .cache.in_place import TokensInPlace
 from .examples import Examples, examples_class
 from .examples.labelled import Labelled, choose_labels
-from .files import find_files
+from .opening import OpenSource, Stored, files_read
+from .scans import characters, labels
 from .tokenizer import ByteTokenizer, CharTokenizer, Tokenizer
 from .tokenizer_files import find_tokenizer
 from .tokens import EveryNth, Excerpt, Synthetic, Tokens
@@ -55,24 +56,30 @@ def load_tokenizer(data: DataConfig) -> Tokenizer:
         return ByteTokenizer()
     if not (texts := _texts(data, "train")):
         raise InputError("data.tokenizer: `chars` needs text in data.train. Use `bytes` with synthetic data.")
-    return CharTokenizer("".join(sorted(set().union(*map(characters, texts.values())))))
+    return CharTokenizer(
+        "".join(sorted(set().union(*(characters(t.source, t.files, t.cache) for t in texts.values()))))
+    )
 
 
 def with_labels(config: RunConfig) -> RunConfig:
     """A classifier's config with its classes filled in."""
     if not (kind := examples_class(config)) or not issubclass(kind, Labelled):
         return config
-    found = [*{label for text in _texts(config.data, "train", kind).values() for label in labels(text)}]
     known, imported = getattr(config.model, "labels", ()), bool(config.model.init_from)
+    if known and not imported:
+        return config
+    texts = _texts(config.data, "train", kind).values()
+    found = [*{label for text in texts for label in labels(text.source, text.files, text.cache)}]
     return config.with_keys("model", labels=choose_labels(found, known, replaceable=imported))
 
 
-def open_corpus(config: RunConfig, tokenizer: Tokenizer | None = None) -> Corpus:
-    """Pass the `tokenizer` of an existing run: the config's may have moved or changed since."""
-    sources = _Sources(config, tokenizer, ["train", "eval"])
-    # Evaluation sets are small, so a fault in one shows before hours go into the training set.
-    evaluation = {} if config.data.held_out else sources.eval()
-    return sources.corpus(sources.train(), evaluation or sources.eval())
+def open_corpus(
+    config: RunConfig, tokenizer: Tokenizer | None = None, seen: Mapping[str, str] | None = None
+) -> Corpus:
+    """An existing run passes its `tokenizer`, as the config's may have moved or changed since, and the digests of
+    the training sources that it has `seen`, by label.
+    """
+    return _Sources(config, tokenizer, ["train", "eval"], seen).all()
 
 
 def open_eval(config: RunConfig, tokenizer: Tokenizer | None = None) -> Corpus:
@@ -92,28 +99,32 @@ def prepare(config: RunConfig, shard: tuple[int, int] | None = None) -> Prepared
         return Prepared(("Synthetic tokens need no preparation.",), complete=True)
     lines, complete = [], True
     for turn, text in enumerate(texts):
-        store, label = text.store_for(sources.tokenizer, sources.examples), text.source.label
         # Shares take turns at the first piece, or share 0 would get every small source.
-        share = ((index + turn) % shares, shares)
-        stored = (
-            tokenise(text, sources.tokenizer, sources.examples, share) if open_cached(store) is None else []
-        )
-        if (tokens := open_cached(store)) is not None:
-            amount = f"{len(tokens) // sources.width:,} rows" if sources.width else f"{len(tokens):,} tokens"
-            lines.append(f"{label}: {amount} in {store.folder}")
+        found, label = sources.stored(text, ((index + turn) % shares, shares)), text.source.label
+        if not isinstance(found, list):
+            amount = f"{len(found) // sources.width:,} rows" if sources.width else f"{len(found):,} tokens"
+            where = "place" if isinstance(found, TokensInPlace) else found.store.folder
+            lines.append(f"{label}: {amount} in {where}")
+            text.built = True
             continue
-        owing = sorted({(piece - turn) % shares for piece, done in enumerate(stored) if not done})
+        owing = sorted({(piece - turn) % shares for piece, done in enumerate(found) if not done})
         names = ", ".join(f"{i}/{shares}" for i in owing[:8]) + (", ..." if len(owing) > 8 else "")
-        lines.append(f"{label}: {sum(stored)} of {len(stored)} pieces stored; missing shards: {names}")
+        lines.append(f"{label}: {sum(found)} of {len(found)} pieces stored; missing shards: {names}")
+        lines += (f"{label}: {note}" for note in text.notes)
         complete = False
     # What training would refuse is better refused now.
-    notes = open_corpus(config, sources.tokenizer).notes if complete else ()
-    return Prepared((*lines, *notes), complete)
+    return Prepared((*lines, *(sources.all().notes if complete else ())), complete)
 
 
 class _Sources:
-    def __init__(self, config: RunConfig, tokenizer: Tokenizer | None, needed: Sequence[str]) -> None:
-        self._data, kind = config.data, examples_class(config)
+    def __init__(
+        self,
+        config: RunConfig,
+        tokenizer: Tokenizer | None,
+        needed: Sequence[str],
+        seen: Mapping[str, str] | None = None,
+    ) -> None:
+        self._data, self._seen, kind = config.data, seen, examples_class(config)
         self.texts = {key: _texts(config.data, key, kind) for key in needed}
         self.tokenizer = fitting_tokenizer(
             config, tokenizer, lambda: load_tokenizer(config.data), has_text=any(self.texts.values())
@@ -121,12 +132,39 @@ class _Sources:
         self.examples = kind(config, self.tokenizer) if kind else None
         self.width = self.examples.width if self.examples else 0
         self._vocab_size = config.model.vocab_size or self.tokenizer.vocab_size
-        self._notes: dict[str, str] = {}
+        self._opened: dict[OpenSource, Stored] = {}
+        self._reports: dict[str, str] = {}
+
+    def all(self) -> Corpus:
+        # Evaluation sets are small, so a fault in one shows before hours go into the training set.
+        evaluation = {} if self._data.held_out else self.eval()
+        return self.corpus(self.train(), evaluation or self.eval())
 
     def corpus(self, train: dict[str, Tokens], evaluation: dict[str, Tokens]) -> Corpus:
-        return Corpus(
-            self.tokenizer, self._vocab_size, train, evaluation, self.width, (*self._notes.values(),)
-        )
+        notes, tokenizer = [], self.tokenizer
+        for text, tokens in self._opened.items():
+            read = [f"Read {summary}."] if text.built and (summary := files_read(tokens)) else []
+            notes += (f"{text.source.label}: {note}" for note in (*read, *text.remarks(tokens)))
+        if isinstance(tokenizer, ByteTokenizer) and any(each.largest > 255 for each in self._opened.values()):
+            if not all(isinstance(each, TokensInPlace) for each in self._opened.values()):
+                raise InputError(
+                    "Some sources hold token ids, and others text. Name their tokenizer in data.tokenizer."
+                )
+            notes.append(
+                "data.tokenizer doesn't name the ids' tokenizer, so no id ends a document, and none is text."
+            )
+            tokenizer = copy.copy(tokenizer)
+            tokenizer.eos_id = -1
+        notes = dict.fromkeys([*notes, *self._reports.values()])
+        return Corpus(tokenizer, self._vocab_size, train, evaluation, self.width, (*notes,))
+
+    def stored(self, text: OpenSource, shard: tuple[int, int] = (0, 1)) -> Stored | list[bool]:
+        if text not in self._opened:
+            found = text.tokens(self.tokenizer, self.examples, self._vocab_size, shard)
+            if isinstance(found, list):
+                return found
+            self._opened[text] = found
+        return self._opened[text]
 
     def train(self) -> dict[str, Tokens]:
         data = self._data
@@ -136,7 +174,7 @@ class _Sources:
         for label, tokens in sets.items():
             if self.width and not len(tokens):
                 raise InputError(
-                    f"data.train: {self._notes[label]} None is left. Add some, or raise data.seq_len."
+                    f"data.train: {self._reports[label]} None is left. Add some, or raise data.seq_len."
                 )
             if not self.width and len(tokens) <= data.seq_len:
                 raise InputError(
@@ -160,10 +198,40 @@ class _Sources:
         if not (text := self.texts[key].get(label)):
             seed = f"{'eval' if evaluating else 'train'} {label}"
             return Synthetic(seed, synthetic_length, self._vocab_size, self.tokenizer.eos_id)
-        while (tokens := open_cached(text.store_for(self.tokenizer, self.examples))) is None:
-            tokenise(text, self.tokenizer, self.examples)
+        tokens = self._whole(text, key)
+        if tokens.largest >= self._vocab_size:
+            way_out = "Name the tokenizer that made it in data.tokenizer, and check the source's `format`"
+            if tokens.largest < self.tokenizer.vocab_size:
+                way_out = f"Remove {self.tokenizer.token(tokens.largest)} from the text"
+            raise InputError(
+                f"data.{key}: {label} holds the id {tokens.largest}, but the model has {self._vocab_size} tokens. "
+                f"{way_out}."
+            )
         if self.examples:
-            self._notes[label] = f"{label}: {self.examples.report(tokens.counts)}."
+            self._reports[label] = f"{label}: {self.examples.report(tokens.counts)}."
+        return self._part(tokens, evaluating)
+
+    def _whole(self, text: OpenSource, key: str) -> Stored:
+        def first_released(fits: Callable[[Tokens], bool]) -> bool:
+            if (found := text.as_first_released(self.tokenizer, self.examples, fits)) is not None:
+                self._opened[text] = found
+            return found is not None
+
+        if (
+            key == "train"
+            and text not in self._opened
+            and (digest := (self._seen or {}).get(text.source.label))
+        ):
+            first_released(lambda tokens: self._part(tokens, evaluating=False).digest == digest)
+        try:
+            while isinstance(self.stored(text), list):  # Another job has found a pack damaged meanwhile.
+                pass
+        except InputError:
+            if key == "train" or self._seen is None or not first_released(lambda _: True):
+                raise
+        return self._opened[text]
+
+    def _part(self, tokens: Tokens, evaluating: bool) -> Tokens:
         if not (share := self._data.held_out):
             return tokens
         if self.width:
@@ -172,7 +240,7 @@ class _Sources:
         return Excerpt(tokens, cut, len(tokens)) if evaluating else Excerpt(tokens, 0, cut)
 
 
-def _texts(data: DataConfig, key: str, kind: type[Examples] | None = None) -> dict[str, SourceFiles]:
+def _texts(data: DataConfig, key: str, kind: type[Examples] | None = None) -> dict[str, OpenSource]:
     """The sources of `data.train` or `data.eval` that have files, by label."""
     if key == "train":
         data.require_train()
@@ -180,9 +248,13 @@ def _texts(data: DataConfig, key: str, kind: type[Examples] | None = None) -> di
     sources: Sequence[Source] = data.train_sources if key == "train" else data.eval_sources
     if kind and any(source.path == SYNTHETIC for source in sources):
         raise InputError(f"data.{key}: this task needs records, and `{SYNTHETIC}` has none. Name some files.")
-    select = kind.select if kind else list
+    # A task that takes whole files, such as images or sounds, knows best which are strays.
+    own = kind and any(
+        {"whole", "select"} & vars(each).keys() for each in kind.__mro__[: kind.__mro__.index(Examples)]
+    )
+    select = kind.select if kind and own else None
     return {
-        source.label: SourceFiles(source, select(find_files(source.path, f"data.{key}", cache)), cache)
+        source.label: OpenSource(source, f"data.{key}", cache, select)
         for source in sources
         if source.path != SYNTHETIC
     }

@@ -26,6 +26,7 @@ def check_destination(folder: Path) -> None:
 
 @contextlib.contextmanager
 def filling(folder: Path) -> Iterator[None]:
+    existed = folder.exists()
     try:
         make_folder(folder)
         for file in _left_behind(folder):
@@ -34,6 +35,10 @@ def filling(folder: Path) -> Iterator[None]:
         (folder / _UNFINISHED).write_bytes(b"")
         yield
         (folder / _UNFINISHED).unlink()
+    except InputError:
+        if children(folder) == [folder / _UNFINISHED]:
+            (folder / _UNFINISHED).unlink() if existed else folder.rmtree()
+        raise
     except OSError as error:
         raise InputError(
             f"Cannot write to {folder} ({reason_of(error)}). Name a writable folder with room."

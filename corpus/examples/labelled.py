@@ -18,7 +18,8 @@ from ..tokens import Ids
 from .base import Examples
 
 LABEL_BYTES = 4
-_IMAGE_SUFFIXES = (
+_NO_IMAGES = ("text", "json", "jsonl", "csv", "tsv", "npy")
+IMAGE_SUFFIXES = (
     ".jpg",
     ".jpeg",
     ".png",
@@ -122,7 +123,9 @@ class Images(Labelled):
     @classmethod
     def select(cls, files: list[File]) -> list[File]:
         wanted = [
-            file for file in files if file.format == "parquet" or file.path.lower().endswith(_IMAGE_SUFFIXES)
+            file
+            for file in files
+            if file.format not in _NO_IMAGES or file.path.lower().endswith(IMAGE_SUFFIXES)
         ]
         if empty := [file.path for file in wanted if not file.size]:
             raise InputError(f"{empty[0]}: the file is empty. Replace it or leave it out.")

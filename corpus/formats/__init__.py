@@ -1,1 +1,1 @@
-"""Reads users' files."""
+"""A reader for each format of users' files. docs/data.md lists them."""

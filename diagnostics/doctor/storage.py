@@ -11,11 +11,11 @@ from dataclasses import asdict, dataclass, field
 import numpy as np
 from etils.epath.backend import fsspec_backend
 
-from ...common.paths import Path, as_path, is_remote, user_cache
+from ...common.paths import Path, as_path, is_remote
 from ...common.storage import children, fresh, make_folder, write_atomically
 from ...configs import RunConfig
 from ...configs.data import SYNTHETIC, DataConfig
-from ...corpus.files import find_files
+from ...corpus.listing import find_files
 from ...runtime import hosts
 
 _BYTES = 64 << 20
@@ -99,9 +99,8 @@ def _probe(folder: Path, mine: Storage) -> None:
 
 
 def _read_data(data: DataConfig) -> float | None:
-    cache = as_path(data.cache) if data.cache else user_cache() / "tokens"
-    paths = [source.path for source in data.train_sources if source.path != SYNTHETIC]
-    files = [file for path in paths for file in find_files(path, "data.train", cache)]
+    sources = [source for source in data.train_sources if source.path != SYNTHETIC and not source.is_plugin]
+    files = [file for source in sources for file in find_files(source, "data.train").files]
     done, began = 0, time.perf_counter()
     for i in range(min(len(files), _MOST_FILES)):
         if done < _BYTES:

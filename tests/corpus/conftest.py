@@ -2,7 +2,8 @@ import pytest
 
 from meshrun.configs import RunConfig
 from meshrun.configs.data import DataConfig
-from meshrun.corpus import files, open_corpus, readers
+from meshrun.corpus import build, files, open_corpus
+from meshrun.corpus.formats import text
 
 
 @pytest.fixture
@@ -24,8 +25,14 @@ def stream(data):
 
 
 @pytest.fixture
+def notes(data):
+    """All that opening a source says."""
+    return lambda train, **keys: "\n".join(open_corpus(RunConfig(data=data(train=train, **keys))).notes)
+
+
+@pytest.fixture
 def small_pieces(monkeypatch):
     """A few kilobytes then cross all the boundaries that gigabytes do."""
     monkeypatch.setattr(files, "PIECE_BYTES", 512)
-    monkeypatch.setattr(readers, "PASSAGE_BYTES", 32)
-    monkeypatch.setattr(readers, "BATCH_CHARACTERS", 300)
+    monkeypatch.setattr(text, "PASSAGE_BYTES", 32)
+    monkeypatch.setattr(build, "BATCH_CHARACTERS", 300)

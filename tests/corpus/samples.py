@@ -1,8 +1,12 @@
 """Inputs for the corpus tests, and what they should become."""
 
+import csv
+import io
 import json
 from pathlib import Path
 
+import pyarrow
+import pyarrow.parquet
 import tokenizers
 
 from meshrun.configs import RunConfig
@@ -46,3 +50,24 @@ def library_tokenizer(file):
 
 def run_on(data, vocab_size=None):
     return RunConfig(data=data, model={"vocab_size": vocab_size})
+
+
+def table(rows, delimiter=",", **options):
+    csv.writer(text := io.StringIO(), delimiter=delimiter, **options).writerows(rows)
+    return text.getvalue().encode()
+
+
+def parquet(records):
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), buffer := io.BytesIO(), row_group_size=7)
+    return buffer.getvalue()
+
+
+def arrow(records, new=pyarrow.ipc.new_stream):
+    columns = pyarrow.Table.from_pylist(records)
+    with new(buffer := io.BytesIO(), columns.schema) as writer:
+        writer.write_table(columns, max_chunksize=7)
+    return buffer.getvalue()
+
+
+def lines(records):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records).encode()

@@ -1,10 +1,14 @@
+import bz2
 import gzip
 import io
 import itertools
 import json
 import lzma
 import os
+import sys
+import tarfile
 import tracemalloc
+from collections import Counter
 from pathlib import Path
 
 import pyarrow
@@ -15,15 +19,30 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from meshrun.common.errors import InputError
+from meshrun.configs import RunConfig
+from meshrun.configs.data import Source
 from meshrun.corpus import files, open_corpus, readers
-from tests.corpus.samples import DOCUMENTS, byte_stream, jsonl, run_on, write
+from meshrun.corpus.formats import text as text_format
+from tests.corpus import samples
+from tests.corpus.samples import DOCUMENTS, arrow, byte_stream, jsonl, lines, run_on, table, write
 
 LINES = jsonl(DOCUMENTS)
 
 
+RECORDS = [{"id": n, "text": text} for n, text in enumerate(DOCUMENTS)]
+ROWS = [["id", "text"], *enumerate(DOCUMENTS)]
+IDS = [list(text.encode()) for text in DOCUMENTS]
+
+
 def parquet(**columns):
-    buffer = io.BytesIO()
-    pyarrow.parquet.write_table(pyarrow.table(columns), buffer, row_group_size=7)
+    pyarrow.parquet.write_table(pyarrow.table(columns), buffer := io.BytesIO(), row_group_size=7)
+    return buffer.getvalue()
+
+
+def tar(name, content):
+    with tarfile.open(fileobj=(buffer := io.BytesIO()), mode="w:gz") as archive:
+        (member := tarfile.TarInfo(name)).size = len(content)
+        archive.addfile(member, io.BytesIO(content))
     return buffer.getvalue()
 
 
@@ -40,6 +59,40 @@ RECORD_FILES = {
     "frames.jsonl.zstd": zstandard.compress(LINES[:999]) + zstandard.compress(LINES[999:]),
     "a.parquet": parquet(id=range(60), text=DOCUMENTS),
     "dictionary.parquet": parquet(text=pyarrow.array(DOCUMENTS).dictionary_encode()),
+    "a.jsonlines": LINES,
+    "part-00000": LINES,
+    "records.txt": LINES,
+    "a.jsonl-00001-of-00002": LINES,
+    "a.jsonl.bz2": bz2.compress(LINES),
+    "really-gzip.jsonl": gzip.compress(LINES),
+    "unpacked.jsonl.gz": LINES,
+    "powershell.jsonl": LINES.decode().encode("utf-16"),
+    "surrogate.jsonl": LINES.replace(b'{"text"', rb'{"title": "\ud83d", "text"'),
+    "array.json": json.dumps(RECORDS).encode(),
+    "array.jsonl": json.dumps(RECORDS, indent=1).encode(),
+    "array.json.gz": gzip.compress(b"\xef\xbb\xbf" + json.dumps(RECORDS, indent=1).encode()),
+    "texts.json": json.dumps(DOCUMENTS).encode(),
+    "wrapped.json": json.dumps({"version": 1, "data": RECORDS}).encode(),
+    "jq.jsonl": "\n".join(json.dumps(record, indent=2) for record in RECORDS).encode(),
+    "a.csv": table(ROWS),
+    "a.csv.gz": gzip.compress(table(ROWS, quoting=1)),
+    "semicolons.csv": b"\xef\xbb\xbf" + table(ROWS, ";"),
+    "stated.csv": b"sep=;\r\n" + table(ROWS, ";"),
+    "tabs.csv": table(ROWS, "\t"),
+    "unicode.tsv": table(ROWS, "\t").decode().encode("utf-16"),
+    "one-column.csv": table([["text"], *zip(DOCUMENTS)], ";"),
+    "pandas.csv": table([["", " text"], *ROWS[1:]]),
+    "titled.csv": table([["Tides, 2026", ""], ["", ""], *ROWS[:9], [], *ROWS[:1], *ROWS[9:], ["", ""]], ";"),
+    "comma-in-a-name.csv": table([["size, in words", "text"], *ROWS[1:]], ";"),
+    "a.pq": parquet(text=DOCUMENTS),
+    "no-suffix": parquet(text=[text.encode() for text in DOCUMENTS]),
+    "stream.arrow": arrow(RECORDS),
+    "file.feather": arrow(RECORDS, pyarrow.ipc.new_file),
+    "ids.parquet": parquet(input_ids=IDS),
+    "ids.csv": table([["input_ids"], *zip(IDS)]),
+    "padded.jsonl": lines(
+        {"input_ids": [*ids, 255, 0], "attention_mask": [1] * len(ids) + [1, 0]} for ids in IDS
+    ),
 }
 
 
@@ -49,7 +102,13 @@ def test_each_record_is_one_document(name, stream, small_pieces):
 
 
 @pytest.mark.parametrize(
-    ("name", "pack"), [("a.txt", bytes), ("a.txt.gz", gzip.compress), ("a.zst", zstandard.compress)]
+    ("name", "pack"),
+    [
+        ("a.txt", bytes),
+        ("a.txt.gz", gzip.compress),
+        ("a.zst", zstandard.compress),
+        ("notepad.txt", lambda text: text.decode()[1:].encode("utf-16")),
+    ],
 )
 def test_a_text_file_is_one_document(name, pack, stream, small_pieces):
     text = "".join(DOCUMENTS)
@@ -58,8 +117,10 @@ def test_a_text_file_is_one_document(name, pack, stream, small_pieces):
 
 def read_pieces(name):
     pieces = files.plan_pieces([files.File(os.path.abspath(name), os.path.getsize(name), "")])
-    batches = (batch for piece in pieces for batch in readers.read_batches(piece, "text", lambda _: None))
-    return list(itertools.chain.from_iterable(batches))
+    spans = itertools.chain(*pieces)
+    return [
+        each for span in spans for each in readers.read_documents(span, Source(path=name), Counter(), int)
+    ]
 
 
 @settings(
@@ -72,7 +133,7 @@ def read_pieces(name):
 )
 def test_no_boundary_loses_or_repeats_text(texts, data, monkeypatch):
     monkeypatch.setattr(files, "PIECE_BYTES", 16)
-    monkeypatch.setattr(readers, "PASSAGE_BYTES", 8)
+    monkeypatch.setattr(text_format, "PASSAGE_BYTES", 8)
     assert [passage.text for passage in read_pieces(write("a.jsonl", jsonl(texts)))] == texts
     parts, firsts, lasts = zip(*read_pieces(write("a.txt", "".join(texts))), strict=True)
     assert "".join(parts) == "".join(texts).replace("\r\n", "\n")
@@ -89,68 +150,143 @@ def test_a_huge_line_of_text_streams_in_bounded_memory(data):
     assert peak < 32_000_000
 
 
-def test_the_field_can_be_chosen(stream):
-    write("a.jsonl", '{"text": "one", "body": "two"}')
-    assert stream("a.jsonl") == byte_stream("one")
-    assert stream({"path": "a.jsonl", "field": "body"}) == byte_stream("two")
+@pytest.mark.parametrize(
+    ("name", "pack"), [("a.jsonl", lines), ("a.parquet", samples.parquet), ("a.arrow", arrow)]
+)
+def test_a_field_can_be_chosen_and_nested(name, pack, stream):
+    write(name, pack([{"text": "one", "body": "two", "doc": {"pages": [{"text": "three"}]}, "a.b": "four"}]))
+    fields = ("text", "body", "doc.pages.0.text", "a.b")
+    assert [stream({"path": name, "field": field}) for field in fields] == [
+        *map(byte_stream, ("one", "two", "three", "four"))
+    ]
+    assert stream({"path": name, "columns": {"text": "doc.pages.0.text"}}) == byte_stream("three")
+    with pytest.raises(InputError, match=r"no field 'doc\.title'"):
+        stream({"path": name, "field": "doc.title"})
 
 
-def test_folders_and_globs_are_read_in_sorted_order(stream):
-    for name in ["d/b.txt", "d/a/z.txt", "d/c.md", "d/.hidden.txt", "d/.git/x.txt", "odd[1]/a.txt"]:
-        write(name, name)
-    write("d/empty.txt", "")
-    assert stream("d") == stream("d/**") == byte_stream("d/a/z.txt", "d/b.txt", "d/c.md")
-    assert stream("d/**/*.txt") == byte_stream("d/a/z.txt", "d/b.txt")
-    assert stream("d/*.txt") == byte_stream("d/b.txt")
-    assert stream("odd[1]") == byte_stream("odd[1]/a.txt")
+def test_a_field_is_never_ignored(stream):
+    assert stream({"path": write("a.csv", "id,text,body\n1,one,two"), "field": "body"}) == byte_stream("two")
+    with pytest.raises(InputError, match=r"a\.txt holds no records, so the source's `field`"):
+        stream({"path": write("a.txt", "body\none"), "field": "body"})
+    assert stream({"path": "a.txt", "field": "body", "format": "csv"}) == byte_stream("one")
+    assert stream({"path": "a.csv", "format": "text"}) == byte_stream("id,text,body\n1,one,two")
 
 
-def test_a_readme_is_data_only_among_text_files(stream):
-    write("d/README.md", "about")
-    write("d/a.txt", "text")
-    assert stream("d") == byte_stream("about", "text")
-    write("d/b.jsonl", jsonl(["record"]))
-    write("d/dataset_info.json", "{\n}")
-    write("d/_SUCCESS", "ok")
-    assert stream("d") == byte_stream("text", "record")
+def tf_example(**features):
+    def field(number, content):
+        size = len(content)
+        return bytes([number << 3 | 2, *([size] if size < 128 else [size & 127 | 128, size >> 7])]) + content
+
+    entries = (
+        field(1, field(1, name.encode()) + field(2, field(1, field(1, text.encode()))))
+        for name, text in features.items()
+    )
+    return field(1, b"".join(entries))
 
 
-def test_a_cache_inside_the_source_is_not_data(stream):
-    write("a.txt", "text")
-    assert stream(".") == stream(".") == byte_stream("text")
+@pytest.mark.parametrize(
+    "pack", [str.encode, lambda text: jsonl([text]), lambda text: tf_example(url="a", text=text)]
+)
+def test_array_records_hold_text_json_or_tf_examples(pack, stream, small_pieces, monkeypatch):
+    from array_record.python.array_record_module import ArrayRecordWriter
+
+    monkeypatch.setattr(files, "PIECE_BYTES", 32768)
+    writer = ArrayRecordWriter("a.array_record-00000-of-00001", "group_size:1")
+    for text in DOCUMENTS:
+        writer.write(pack(text))
+    writer.close()
+    assert stream("a.array_record-*") == byte_stream(*DOCUMENTS)
 
 
-def test_a_broken_link_is_not_skipped(stream):
-    write("d/a.txt", "text")
-    Path("d/b.txt").symlink_to("nowhere")
-    with pytest.raises(InputError, match=r"data\.train.*b\.txt"):
-        stream("d")
+OWN = """
+import grain
+from tests.corpus.samples import DOCUMENTS
+
+listed = [{"text": text} for text in DOCUMENTS]
+mapped = grain.MapDataset.source([*DOCUMENTS, ""]).filter(bool)
+endless = mapped.repeat()
+once = iter(DOCUMENTS)
+
+def generated():
+    yield from DOCUMENTS
+
+def read(path):
+    with open(path, newline="") as file:
+        return [{"body": text} for text in file.read().split("|")]
+"""
 
 
-def test_the_standard_library_comes_without_generated_files(stream):
-    text = bytes(stream("python-stdlib"))
-    assert b"\xff" + Path(io.__file__).read_bytes() + b"\xff" in text
-    assert b"\nbuild_time_vars = {" not in text
-    assert Path(json.__file__).read_bytes() not in text
+def test_a_reader_or_a_source_of_ones_own_plugs_in(stream, small_pieces, monkeypatch):
+    monkeypatch.syspath_prepend(Path(write("own_records.py", OWN)).absolute().parent)
+    own_format = {"path": write("a.bars", "|".join(DOCUMENTS)), "format": "own_records:read", "field": "body"}
+    for source in ("own_records:listed", "own_records:mapped", "own_records:generated", own_format):
+        assert stream(source) == byte_stream(*DOCUMENTS)
+    sys.modules["own_records"].listed[0] = "changed"
+    assert stream("own_records:listed") == byte_stream("changed", *DOCUMENTS[1:])
+    for name, message in (("endless", "has no end"), ("once", "Name a Grain source")):
+        with pytest.raises(InputError, match=message):
+            stream(f"own_records:{name}")
+
+
+def test_the_same_records_give_the_same_packed_rows_in_any_format_and_division(data, small_pieces):
+    def rows(path):
+        source = {"path": path, "columns": {"prompt": "question", "completion": "answer"}}
+        config = RunConfig(data=data(train=source, seq_len=200), task={"name": "sft"})
+        (tokens,) = open_corpus(config).train.values()
+        return tokens.read(0, len(tokens)).tolist()
+
+    records = [{"question": f"{n}?", "answer": text} for n, text in enumerate(DOCUMENTS)]
+    for n, record in enumerate(records):
+        write(f"each/{n:02}.json", json.dumps(record, indent=1))
+    expected = rows(write("a.json", json.dumps(records)))
+    assert sum(cell % 4 == 3 for cell in expected) == len(byte_stream(*DOCUMENTS))
+    assert len(expected) < 1.3 * sum(map(bool, expected))
+    others = {
+        "a.jsonl": lines(records),
+        "a.pq": samples.parquet(records),
+        "a.csv": table([records[0], *map(dict.values, records)], ";"),
+    }
+    for path in ("each", *itertools.starmap(write, others.items())):
+        assert rows(path) == expected
 
 
 BAD_FILES = {
     "broken.jsonl": (LINES + b'\n{"text": "a\n' + LINES + b"{", "line 62: broken JSON"),
     "broken.jsonl.gz": (gzip.compress(LINES + b"{"), "line 61: broken JSON"),
     "nested.jsonl": (b"[" * 100_000, "line 1: broken JSON"),
-    "surrogate.jsonl": (rb'{"text": "\ud800"}', "line 1: broken JSON"),
-    "array.json": (b'[{"text": "a"}]', "line 1: not a JSON object"),
+    "surrogate.jsonl": (rb'{"text": "\ud800"}', "line 1: field 'text' is not Unicode"),
+    "numbers.json": (b'[{"text": "a"}, 5]', "record 2: not a JSON object"),
+    "cut.json": (b'[\n{"text": "a"},\n{"te', "line 3: broken JSON"),
+    "ragged.csv": (
+        b'id,text\n1,"a\nb"\n2,one, two\n',
+        "line 4: 3 cells under a header of 2, read with commas",
+    ),
+    "short.csv": (b"id,text\n1,a\nb\n", "line 3: 1 cells"),
+    "quote.tsv": (b'id\ttext\n1\t"Go," she said\n', "line 2: a quote is not closed"),
+    "ambiguous.csv": (b"text,a;b;text\n1,2;3;4\n", "with semicolons or with commas"),
+    "twice.csv": (b"text,text\na,b\n", "two columns are named 'text'"),
+    "headless.csv": (b"1;one\n2;two\n", "no field 'text' .present: '1', 'one'"),
+    "latin.csv": (b"id,text\n1,caf\xe9\n", "line 2: byte 0xE9 is not UTF-8"),
+    "pointer.jsonl": (b"version https://git-lfs.github.com/spec/v1\noid sha256:12\n", "Git LFS"),
+    "a.tar.gz": (tar("a.txt", b"text"), "a tar archive"),
+    "train.bin": (bytes([72, 0, 105, 0]), "binary.*`format` to uint16"),
+    "high.bin": (bytes([200, 9, 201, 9]), "binary.*`format` to uint16"),
+    "empty.jsonl.gz": (b"", "is empty"),
+    "empty.parquet": (b"", "is empty"),
+    "cut.arrow": (arrow(RECORDS)[:-99], "cannot be read"),
+    "noise.array_record": (b"\0" * 99, "cannot be read"),
+    "large-ids.jsonl": (b'{"input_ids": [1, 300]}', "the id 300, but data.tokenizer has 256"),
+    "labels.jsonl": (b'{"input_ids": [1, -100]}', "line 1: .*other things than token ids"),
     "missing.jsonl": (LINES + b'{"id": 1, "body": "a"}', "line 61: no field 'text' .present: 'id', 'body'"),
     "null.jsonl": (b'{"text": null}', "line 1: field 'text' holds null"),
     "list.jsonl": (b'{"text": ["a"]}', r"line 1: field 'text' holds \['a'\]"),
     "latin.jsonl": (LINES + b'{"text": "caf\xe9"}', "line 61: byte 0xE9 is not UTF-8"),
     "latin.txt": (b"line\n" * 300 + b"caf\xe9\n", "line 301: byte 0xE9 is not UTF-8"),
-    "utf16.txt": ("text".encode("utf-16"), "line 1: byte 0xFF is not UTF-8"),
-    "other.jsonl.xz": (lzma.compress(LINES), "Only .gz and .zst are unpacked"),
+    "unmarked-utf16.txt": ("text".encode("utf-16-le"), "binary, not text"),
+    "other.jsonl.xz": (lzma.compress(LINES), "Only .gz, .zst and .bz2 are unpacked"),
     "cut.jsonl.gz": (gzip.compress(LINES)[:-4], "Truncated"),
     "cut.jsonl.zst": (zstandard.compress(LINES)[:-4], "Truncated"),
     "cut.txt.zst": (zstandard.compress(LINES) + zstandard.compress(LINES)[:-4], "Truncated"),
-    "plain.jsonl.gz": (LINES, "cannot be read"),
     "cut.parquet": (parquet(text=DOCUMENTS)[:-9], "cannot be read"),
     "missing.parquet": (parquet(id=[1], body=["a"]), "no field 'text' .present: 'id', 'body'"),
     "null.parquet": (parquet(text=[*DOCUMENTS, None]), "row 61: field 'text' holds null"),

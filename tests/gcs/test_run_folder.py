@@ -145,7 +145,7 @@ def read():
     return bytes(open_corpus(config).train["a.txt"].read(0, 9).tolist())
 
 assert children(Path("gs://bucket/cache")) == [] and read() == b"some text"
-(children(Path("gs://bucket/cache"))[0] / "tokens/c/0/0").unlink()
+(children(children(Path("gs://bucket/cache"))[0] / "tokens")[0] / "0").unlink()
 with pytest.raises(RunError, match="damaged or gone. The same command rebuilds"):
     read()
 assert read() == b"some text"

@@ -338,6 +338,7 @@ def test_a_slice_whose_host_stays_away_is_replaced(tmp_path, cloud):
     cloud.gcloud("grant", "pod")
     (cloud.folder / "refuse-ssh").write_text("Connection timed out")
     shut_down(agent)
+    wait_for(lambda: cloud.calls("delete") and cloud.calls("create")[1:])
     wait_for(lambda: run.progress().detail == "pod is WAITING_FOR_RESOURCES")
     assert len(cloud.calls("create")) == 2
 

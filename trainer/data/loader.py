@@ -3,7 +3,6 @@
 import hashlib
 from bisect import bisect_left
 from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import grain
@@ -17,10 +16,8 @@ from ..tasks import ExampleInfo, HostBatch, Task
 from ..tasks.task import Batch
 from .mixture import Mixture
 
-_AHEAD = 2
-# A read from a bucket is all waiting; one from a disk is all Python, where threads only get in the way.
-_AHEAD_OF_A_BUCKET = 16
-_ROWS_AT_ONCE = 16
+# Threads, and batches ahead. A bucket is all waiting; a disk is all Python, where threads only get in the way.
+_OF_A_BUCKET, _OF_A_DISK = (4, 16), (1, 2)
 
 
 class TrainBatches:
@@ -39,11 +36,8 @@ class TrainBatches:
         """Batch 0 is what step 1 sees."""
         first = self._first_row(batch)
         infos = [ExampleInfo(self._corpus.tokenizer, first + row, self._seed) for row in rows]
-        numbers = [info.number for info in infos]
-        if not is_remote(self._data.cache or ""):
-            return self._task.collate([*map(self._row, numbers)], infos)
-        with ThreadPoolExecutor(_ROWS_AT_ONCE) as pool:  # Each row is a round trip to the bucket.
-            return self._task.collate([*pool.map(self._row, numbers)], infos)
+        requests = [self._row(info.number) for info in infos]
+        return self._task.collate([wait() for wait in requests], infos)
 
     def source(self, batch: int, row: int) -> str:
         return list(self._corpus.train)[self._mixture[self._first_row(batch) + row][0]]
@@ -51,7 +45,7 @@ class TrainBatches:
     def _first_row(self, steps_done: int) -> int:
         return (self._data.batch_at(steps_done + 1) - 1) * self._data.batch_size
 
-    def _row(self, number: int) -> np.ndarray:
+    def _row(self, number: int) -> Callable[[], np.ndarray]:
         source, taken = self._mixture[number]
         tokens, order = self._sources[source]
         return _window(tokens, order[taken], self._data.seq_len, self._corpus.width)
@@ -78,17 +72,17 @@ class EvalBatches:
 
     def read(self, batch: int, rows: Sequence[int]) -> HostBatch:
         infos = [ExampleInfo(self._corpus.tokenizer, batch * self._data.batch_size + row) for row in rows]
-        windows = [
+        requests = [
             _window(self._tokens, each.number, self._data.seq_len, self._corpus.width) for each in infos
         ]
-        return self._task.collate(windows, infos)
+        return self._task.collate([wait() for wait in requests], infos)
 
 
-def _window(tokens: Tokens, row: int, seq_len: int, width: int) -> np.ndarray:
+def _window(tokens: Tokens, row: int, seq_len: int, width: int) -> Callable[[], np.ndarray]:
     """A stored row, or `seq_len` tokens of a stream and the last one's target."""
     start = row * (width or seq_len)
     stop = min(start + (width or seq_len + 1), len(tokens))
-    return tokens.read(start, stop) if start < stop else np.zeros(width, np.int32)
+    return tokens.request(start, stop) if start < stop else lambda: np.zeros(width, np.int32)
 
 
 def _hash(*numbers: int) -> int:
@@ -117,7 +111,8 @@ def prefetch(
         local = read(batch, rows)
         return {name: place(local[name], whole) for name, whole in like.items()}
 
-    threads, ahead = (_AHEAD_OF_A_BUCKET, _AHEAD_OF_A_BUCKET) if is_remote(data.cache or "") else (1, _AHEAD)
+    places = data.cache or "", *(source.path for source in data.train_sources)
+    threads, ahead = _OF_A_BUCKET if any(map(is_remote, places)) else _OF_A_DISK
     dataset = grain.MapDataset.range(batches.start, batches.stop).map(load)
     iterator = iter(dataset.to_iter_dataset(grain.ReadOptions(threads, ahead)))
     try:
