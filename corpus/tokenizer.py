@@ -24,7 +24,10 @@ type Json = dict[str, Any]
 
 
 class Tokenizer(ABC):
-    """`spec` is the content of `tokenizer.json`, and `settings` that of `tokenizer_config.json`."""
+    """`spec` is the content of `tokenizer.json`, and `settings` that of `tokenizer_config.json`.
+
+    `settings["chat_template"]` is the default template, and `settings["chat_templates"]` has any others by name.
+    """
 
     def __init__(self, spec: Json, settings: Json, vocab_size: int, eos_id: int) -> None:
         self.spec, self.settings, self.vocab_size, self.eos_id = spec, settings, vocab_size, eos_id
@@ -99,6 +102,9 @@ class Tokenizer(ABC):
             "model_input_names": ["input_ids", "attention_mask"],
             "clean_up_tokenization_spaces": False,
         }
+        if others := settings.pop("chat_templates", None):
+            named = {"default": settings.get("chat_template")} | others
+            settings["chat_template"] = [{"name": k, "template": v} for k, v in named.items() if v]
         folder = as_path(folder)
         make_folder(folder)
         write_atomically(folder / "tokenizer.json", [json.dumps(self.spec, ensure_ascii=False).encode()])

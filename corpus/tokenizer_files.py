@@ -5,7 +5,8 @@ import re
 
 from ..common.errors import InputError
 from ..common.paths import Path, as_path
-from ..configs.hub.files import fetch, is_hub_name, read_json
+from ..common.storage import children
+from ..configs.hub.files import fetch, is_hub_name, listed, read_json, read_text
 from .tokenizer import END, ByteTokenizer, CharTokenizer, HuggingFaceTokenizer, Json, Tokenizer, compile_spec
 
 _SIDE_FILES = (
@@ -13,8 +14,10 @@ _SIDE_FILES = (
     "special_tokens_map.json",
     "config.json",
     "generation_config.json",
+    "chat_template.json",
     "chat_template.jinja",
 )
+_NAMED_TEMPLATES = "additional_chat_templates"
 _KEY = "data.tokenizer"
 _ROLES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 _WELL_KNOWN_ENDS = (END, "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "<|eos|>", "[EOS]", "[SEP]")
@@ -22,7 +25,9 @@ _WELL_KNOWN_ENDS = (END, "<|end_of_text|>", "</s>", "<eos>", "<EOS>", "<|eos|>",
 
 def find_tokenizer(name: str, eos_token: str | None) -> Tokenizer:
     if is_hub_name(name):
-        return _load(fetch(name, ["tokenizer.json"], _SIDE_FILES, key=_KEY) / "tokenizer.json", eos_token)
+        folder = fetch(name, ["tokenizer.json"], _SIDE_FILES, key=_KEY)
+        fetch(name, ["tokenizer.json", *listed(name, _NAMED_TEMPLATES, ".jinja")], key=_KEY)
+        return _load(folder / "tokenizer.json", eos_token)
     if not (path := as_path(name)).exists():
         raise InputError(f"data.tokenizer: {path} does not exist. Name a tokenizer.json or its folder.")
     return _load(path / "tokenizer.json" if path.is_dir() else path, eos_token)
@@ -71,8 +76,7 @@ def _built_in(spec: Json) -> Tokenizer | None:
 
 def _settings(folder: Path, vocab: dict[str, int]) -> Json:
     """What the files beside a tokenizer.json say about its special tokens and its chat template."""
-    *json_files, template = (folder / name for name in _SIDE_FILES)
-    config, token_map, model, generation = (read_json(file, _KEY) for file in json_files)
+    config, token_map, model, generation = (read_json(folder / name, _KEY) for name in _SIDE_FILES[:4])
     settings: Json = {}
     end_ids = model.get("eos_token_id")
     end_id = end_ids[0] if isinstance(end_ids, list) and end_ids else end_ids
@@ -84,14 +88,31 @@ def _settings(folder: Path, vocab: dict[str, int]) -> Json:
             token = token.get("content") if isinstance(token, dict) else token
             if isinstance(token, str) and token in vocab:
                 settings[role] = token
-    chat = template.read_text("utf-8-sig") if template.exists() else config.get("chat_template")
-    if isinstance(chat, list):
-        chat = next((each["template"] for each in chat if each["name"] == "default"), None)
+    named = _chat_templates(folder, config)
     # A run folder has no generation_config.json, so its tokenizer carries that for the export.
     generation = config.get("generation") or ({"eos_token_id": end_ids} if end_ids else {}) | generation
-    return settings | {
-        key: value for key, value in {"chat_template": chat, "generation": generation}.items() if value
-    }
+    more = {"chat_template": named.pop("default", None), "chat_templates": named, "generation": generation}
+    return settings | {key: value for key, value in more.items() if value}
+
+
+def _chat_templates(folder: Path, config: Json) -> dict[str, str]:
+    """By name. As in Transformers, Jinja files replace all that the JSON files hold."""
+    files = {file.stem: file for file in children(folder / _NAMED_TEMPLATES) if file.suffix == ".jinja"}
+    if (default := folder / "chat_template.jinja").exists():
+        files["default"] = default
+    if files:
+        return {name: read_text(file, _KEY) for name, file in files.items()}
+    stated = config.get("chat_template") or read_json(folder / "chat_template.json", _KEY).get(
+        "chat_template"
+    )
+    if isinstance(stated, list) and all(isinstance(each, dict) for each in stated):
+        stated = {each.get("name"): each.get("template") for each in stated}
+    named = stated if isinstance(stated, dict) else {"default": stated or ""}
+    if not all(isinstance(text, str) for pair in named.items() for text in pair):
+        raise InputError(
+            f"{folder}: chat_template is neither text nor a list of {{name, template}}. Correct or remove it."
+        )
+    return named
 
 
 def _with_end_token(spec: Json, eos_id: int, file: Path) -> Json:

@@ -117,7 +117,8 @@ def _write_tensors(file: Path, tensors: Tensors, kind: Any) -> None:
 
 def _write_tokenizer(folder: Path, tokenizer: Tokenizer) -> None:
     tokenizer.save(folder)
-    if template := tokenizer.settings.get("chat_template"):
+    # This file would hide the named templates in tokenizer_config.json.
+    if (template := tokenizer.settings.get("chat_template")) and not tokenizer.settings.get("chat_templates"):
         write_atomically(folder / "chat_template.jinja", [template.encode()])
 
 

@@ -46,6 +46,16 @@ def fetch(name: str, needed: Iterable[str], optional: Iterable[str] = (), *, key
     raise InputError(f"{key}: {name} {problem}.")
 
 
+def listed(name: str, folder: str, suffix: str) -> list[str]:
+    """The files in a folder of a model on the Hub. Without an answer there are none to add to those at hand."""
+    from huggingface_hub import list_repo_tree
+
+    try:
+        return [each.path for each in list_repo_tree(name, folder) if each.path.endswith(suffix)]
+    except Exception:  # The errors of the HTTP client and of the library share no narrower base.
+        return []
+
+
 def _runs_meant(name: str) -> list[str]:
     """A name in a folder of runs, or close to a run's, is a slip. `gpt2` beside a run `gpt2-tuned` is not."""
     runs = [each.name for each in children(as_path(name).parent) if is_run_folder(each)]
@@ -65,3 +75,10 @@ def read_json(file: Path, key: str) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"{file}: holds no JSON object. Check {key}.")
     return content
+
+
+def read_text(file: Path, key: str) -> str:
+    try:
+        return file.read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise InputError(f"{file}: cannot be read as UTF-8 ({error}). Check {key}.") from None

@@ -1,6 +1,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import huggingface_hub
 import pytest
@@ -104,6 +105,42 @@ def test_where_the_end_token_comes_from(data):
     assert json.loads(Path("saved/tokenizer_config.json").read_text())["chat_template"] == "{{ messages }}"
 
 
+def listed(**templates):
+    return json.dumps({"chat_template": [{"name": k, "template": v} for k, v in templates.items()]})
+
+
+@pytest.mark.parametrize(
+    ("files", "default", "others"),
+    [
+        ({"tokenizer_config.json": listed(tool_use="T", default="D")}, "D", {"tool_use": "T"}),
+        ({"tokenizer_config.json": listed(default="D")}, "D", None),
+        ({"tokenizer_config.json": listed(rag="R")}, None, {"rag": "R"}),
+        ({"chat_template.json": '{"chat_template": "J"}'}, "J", None),
+        (
+            {"chat_template.json": '{"chat_template": "J"}', "tokenizer_config.json": listed(default="D")},
+            "D",
+            None,
+        ),
+        (
+            {
+                "tokenizer_config.json": listed(default="old", rag="old"),
+                "chat_template.jinja": "D",
+                "additional_chat_templates/tool_use.jinja": "T",
+            },
+            "D",
+            {"tool_use": "T"},
+        ),
+    ],
+)
+def test_named_templates_are_found_and_saved(files, default, others, data):
+    word_tokenizer(WORDS, SPECIAL)
+    for name, content in files.items():
+        write(f"words/{name}", content)
+    (tokenizer := load_tokenizer(data(tokenizer="words"))).save("saved")
+    for each in (tokenizer, load_saved_tokenizer("saved")):
+        assert (each.settings.get("chat_template"), each.settings.get("chat_templates")) == (default, others)
+
+
 def test_a_bare_tokenizer_gains_an_end_token(data):
     tokenizer = load_tokenizer(data(tokenizer=word_tokenizer(["[UNK]", "a", "b"], ["[UNK]"])))
     assert (tokenizer.vocab_size, tokenizer.eos_id) == (4, 3)
@@ -170,16 +207,21 @@ def test_refusals(keys, message, data):
 def test_a_hub_name_fetches_tokenizer_files_only(data, monkeypatch):
     word_tokenizer(WORDS, SPECIAL, "hub/tokenizer.json")
     write("hub/tokenizer_config.json", '{"eos_token": "<stop>"}')
-    Path("snapshot").mkdir()
+    write("hub/additional_chat_templates/rag.jinja", "R")
     write("hub/model.safetensors", "weights")
 
     def download(name, file):
         if not Path("hub", file).exists():
             raise errors.EntryNotFoundError(file)
-        return shutil.copy(Path("hub", file), "snapshot")
+        return write(f"snapshot/{file}", Path("hub", file).read_bytes())
+
+    def tree(name, folder):
+        return [SimpleNamespace(path=f"{folder}/{file.name}") for file in Path("hub", folder).iterdir()]
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    assert load_tokenizer(data(tokenizer="owner/model")).eos_id == 5
+    monkeypatch.setattr(huggingface_hub, "list_repo_tree", tree)
+    tokenizer = load_tokenizer(data(tokenizer="owner/model"))
+    assert (tokenizer.eos_id, tokenizer.settings["chat_templates"]) == (5, {"rag": "R"})
     assert not Path("snapshot/model.safetensors").exists()
 
 
