@@ -1,11 +1,12 @@
 import argparse
 import json
 import math
-import re
 import sys
 from collections.abc import Callable, Mapping
 
 from ..common.errors import InputError
+from ..configs import RunConfig
+from ..configs.run import AMOUNTS, quantity_in
 from ..planner.chips import Chip, catalogue, catalogue_with, chip_named, parse_on
 from ..planner.cluster import Cluster
 from ..planner.question import Plan, Question
@@ -13,7 +14,6 @@ from ..planner.table import Plans
 from .arguments import Commands, add_command, add_config, at_least, config_of
 from .calibration import calibrated
 
-_AMOUNTS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 _DURATIONS = {"": 86_400, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
 
 
@@ -31,9 +31,9 @@ def add_to(commands: Commands) -> None:
     add("--slices", type=at_least(1), metavar="N", help="of TPUs; by default, as few as hold the chips")
     add(
         "--tokens",
-        type=_quantity(_AMOUNTS, "15T"),
+        type=_quantity(AMOUNTS, "15T"),
         metavar="N",
-        help="for the whole run's time and cost: 15T",
+        help="for the whole run's time and cost: 15T; by default run.tokens",
     )
     add("--keep-layout", action="store_true", help="judge the config's own mesh, microbatches and remat")
     add(
@@ -42,7 +42,7 @@ def add_to(commands: Commands) -> None:
         metavar="TIME",
         help="find the fewest chips: 30d",
     )
-    add("--budget", type=_quantity(_AMOUNTS, "250k"), metavar="USD", help="find the fewest chips: 250k")
+    add("--budget", type=_quantity(AMOUNTS, "250k"), metavar="USD", help="find the fewest chips: 250k")
     add("--assume", action="append", default=[], metavar="FIGURE=VALUE", help="such as usd_per_hour=2.2")
     add("--hardware", metavar="FILE", help="chips or clusters of your own, in YAML")
     add(
@@ -66,7 +66,7 @@ def run(args: argparse.Namespace) -> None:
     chips = [chip_named(name, known).changed(assumed, "--assume") for name in names]
     for path in args.calibrate:
         chips = calibrated(chips, path)
-    tokens = args.tokens or (config.run.steps * config.data.tokens_per_step if searching else None)
+    tokens = args.tokens or config.run.tokens or (_tokens_of(config) if searching else None)
     question, plans, problems = Question(config, tokens, args.keep_layout), [], []
     for chip, count in zip(chips, counts, strict=True):
         try:
@@ -80,6 +80,15 @@ def run(args: argparse.Namespace) -> None:
         print(f"meshrun: {problem}", file=sys.stderr)
 
 
+def _tokens_of(config: RunConfig) -> int:
+    if not config.run.steps:
+        raise InputError(
+            f"--deadline and --budget need the run's tokens, and `plan` opens no data to count {config.run.length}. "
+            "Add --tokens; `meshrun data prepare` prints the size of each source."
+        )
+    return config.run.steps * config.data.tokens_per_step
+
+
 def _answer(question: Question, chip: Chip, count: int, args: argparse.Namespace) -> Plan:
     if args.deadline or args.budget:
         return question.smallest(chip, args.deadline or math.inf, args.budget or math.inf, count)
@@ -88,9 +97,8 @@ def _answer(question: Question, chip: Chip, count: int, args: argparse.Namespace
 
 def _quantity(units: Mapping[str, float], example: str) -> Callable[[str], float]:
     def parse(text: str) -> float:
-        match = re.fullmatch(r"\$?(\d+\.?\d*(?:e\d\d?)?)([a-z]?)", text.lower().replace("_", ""))
-        if not (match and match[2] in units and 1 <= float(match[1]) * units[match[2]] <= 1e20):
+        if not (value := quantity_in(text.removeprefix("$"), units)):
             raise argparse.ArgumentTypeError(f"write it as {example}, not {text}")
-        return float(match[1]) * units[match[2]]
+        return value
 
     return parse

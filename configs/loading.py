@@ -15,11 +15,14 @@ from ..common.yaml_text import MAX_BYTES, MAX_STORED_BYTES, parse_yaml, read_yam
 from .families.subclasses import with_base
 from .hub.init_from import forget_shape, with_source
 from .messages import explain, suggest
+from .run import LENGTHS
 from .schema import RunConfig
 
 type Overrides = Iterable[str] | Mapping[str, Any]
 
 PRESETS = {path.stem: path for path in sorted((Path(__file__).parent / "presets").glob("*.yaml"))}
+# Keys that say the same thing in different units.
+_ALTERNATIVES = {"run": LENGTHS, "optimizer": ("warmup_steps", "warmup")}
 
 
 def load_config(name_or_path: str | os.PathLike[str] = "quickstart", overrides: Overrides = ()) -> RunConfig:
@@ -47,6 +50,7 @@ def config_from(values: Mapping[str, Any], overrides: Overrides = ()) -> RunConf
     changes = list(overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides))
     if any(value if key == "model.init_from" else _has_source({key: value}) for key, value in changes):
         forget_shape(tree)
+    _give_way(tree, _as_layer(changes), "The overrides")
     for key, value in changes:
         _assign(tree, key, os.fspath(value) if isinstance(value, os.PathLike) else copy.deepcopy(value))
     if isinstance(model := tree.get("model"), dict):
@@ -84,6 +88,7 @@ def _read(name: str, extended_by: tuple[Path, ...], to_run: bool) -> dict[str, A
         refuse_code_in(path.parent, [tree, merged])
     if _has_source(tree):
         forget_shape(merged)
+    _give_way(merged, tree, str(path))
     for section, keys in tree.items():
         # Half of one mesh and half of another is no mesh that anybody meant.
         if isinstance(keys, dict) and isinstance(merged.get(section), dict) and section != "mesh":
@@ -91,6 +96,37 @@ def _read(name: str, extended_by: tuple[Path, ...], to_run: bool) -> dict[str, A
         elif keys is not None:
             merged[section] = copy.copy(keys)
     return merged
+
+
+def _give_way(below: dict[str, Any], layer: dict[str, Any], where: str) -> None:
+    """Removes what a later layer states in other units, or makes stale."""
+    for section, names in _ALTERNATIVES.items():
+        keys = _section(layer, section)
+        named = [name for name in names if keys.get(name) is not None]
+        # What meshrun writes spells out all three lengths, with the steps that the epochs or tokens came to.
+        derived = keys.keys() >= {*LENGTHS} and named in (["steps", "epochs"], ["steps", "tokens"])
+        if len(named) > 1 and not derived:
+            stated = " and ".join(f"{section}.{name}={keys[name]}" for name in named)
+            raise InputError(f"{where}: {stated} set the same length. Keep one.")
+        for name in names if named else ():
+            _section(below, section).pop(name, None)
+    run = _section(below, "run")
+    still_derived = any((run | _section(layer, "run")).get(name) for name in ("epochs", "tokens"))
+    if still_derived and layer.keys() & {"data", "model", "task"}:
+        run.pop("steps", None)
+
+
+def _as_layer(changes: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Overrides count together, as the keys of one file do."""
+    layer: dict[str, Any] = {}
+    for key, value in changes:
+        section, _, name = key.partition(".")
+        layer[section] = _section(layer, section) | {name: value} if name else value
+    return layer
+
+
+def _section(tree: dict[str, Any], name: str) -> dict[str, Any]:
+    return keys if isinstance(keys := tree.get(name), dict) else {}
 
 
 def _has_source(tree: dict[str, Any]) -> bool:

@@ -35,7 +35,8 @@ def explain(error: ValidationError, tree: dict[str, Any]) -> str:
         case "extra_forbidden":
             return _unknown_key(parts, tree)
         case "value_error":
-            text = problem["msg"].removeprefix("Value error, ").rstrip(".") + "."
+            text = problem["msg"].removeprefix("Value error, ").rstrip(".")
+            text += "" if text.endswith("?") else "."
             return text if len(parts) < 2 else f"{key}: {text}"
         case "missing":
             return f"{key} is missing. Give it a value."

@@ -1,9 +1,23 @@
-from typing import Self
+import contextlib
+import math
+from decimal import Decimal
+from typing import Any, Self
 
 from pydantic import field_validator, model_validator
 
 from ..common.plugins import check_choice
-from .section import DERIVED, Count, Fraction, NonNegative, Positive, Section, Size, Text
+from .section import DERIVED, Fraction, NonNegative, Positive, Section, Size, Text
+
+
+def _steps_or_share(value: Any) -> int | float | None:
+    text = str(value)
+    with contextlib.suppress(ArithmeticError):
+        number = Decimal(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+        if 0 < number < 1:
+            return float(number)
+        if 0 <= number < (1 if text.endswith("%") else 2**31) and number == int(number):
+            return int(number)
+    return None
 
 
 class OptimizerConfig(Section):
@@ -20,8 +34,9 @@ class OptimizerConfig(Section):
     schedule: Text = "cosine"
     """What follows the warm-up: `cosine`, `linear`, `constant` or `wsd`; or `module:name` for a whole schedule of
     [your own](extending.md#a-schedule). `wsd` (warm-up, stable, decay) holds `lr`, then falls in a straight line."""
-    warmup_steps: Count = 100
-    """Steps over which the rate climbs from 0."""
+    warmup_steps: int | float = 100
+    """Steps over which the rate climbs from 0; or a share of `decay_steps`, such as `0.05` or `5%`, which becomes
+    steps at the first start. A share may also be given as `warmup`."""
     decay_steps: Size | None = None
     """The step at which the rate reaches `min_lr` and stays. Defaults to `run.steps` at the first start,
     so extending a run doesn't rewrite its schedule."""
@@ -46,7 +61,38 @@ class OptimizerConfig(Section):
     def _known_schedule(cls, name: str) -> str:
         return check_choice(name, ("cosine", "linear", "constant", "wsd"))
 
+    @model_validator(mode="before")
+    @classmethod
+    def _warmup_is_a_share(cls, keys: Any) -> Any:
+        if not isinstance(keys, dict) or "warmup" not in keys:
+            return keys
+        keys = dict(keys)
+        if (given := keys.pop("warmup")) is None:
+            return keys
+        if (share := _steps_or_share(given)) is None or share >= 1:
+            raise ValueError(
+                f"optimizer.warmup={given} is not a share below 1, such as 0.05 or 5%. "
+                "Did you mean optimizer.warmup_steps?"
+            )
+        return keys | {"warmup_steps": share}
+
+    @field_validator("warmup_steps", mode="before")
+    @classmethod
+    def _warmup(cls, value: Any) -> int | float:
+        if (warmup := _steps_or_share(value)) is None:
+            raise ValueError(
+                f"{value!r} is neither a number of steps, such as 100, nor a share below 1, such as 0.05 or 5%"
+            )
+        return warmup
+
     @model_validator(mode="after")
     def _derive(self) -> Self:
         self._default("min_lr", lambda: self.lr / 10)
         return self
+
+    def over(self, steps: int) -> Self:
+        """With its lengths in steps, for a run that is so long at its first start."""
+        end, warmup = self.decay_steps or steps, self.warmup_steps
+        # As floats, 7% of 100 steps would round up to 8.
+        warmup = math.ceil(Decimal(str(warmup)) * end) if warmup < 1 else warmup
+        return self.model_copy(update={"decay_steps": end, "warmup_steps": warmup})

@@ -31,6 +31,8 @@ meshrun config gpt2-124m model.layers=6 optimizer.lr=3e-4 'mesh={{data: 2, tenso
   axis and `mesh={{tensor: 4}}` the whole section. `data.train.1.weight=2` reaches into a list.
 - An override's value is read as YAML if it is `null` or starts with a bracket, a brace or a quote. Any other
   value is taken as it is, and the key decides whether that is a number or text.
+- `run.steps`, `run.epochs` or `run.tokens` replaces the other two from an earlier source. Two of them in one file, or
+  among the overrides, are refused.
 - Paths of data and runs are relative to the working directory.
 - A config may have {MAX_BYTES // 1024} KiB, and {MAX_VALUES:,} values once its aliases are expanded.
   A run's own `config.yaml` may have 16 MiB.

@@ -1,12 +1,16 @@
 """The run itself, and how often it saves, evaluates and logs."""
 
 import re
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, ValidatorFunctionWrapHandler, field_validator, model_validator
 
 from .section import Count, NonNegative, Positive, Section, Size, Text
 
+LENGTHS = ("steps", "epochs", "tokens")
+DEFAULT_STEPS, MOST_STEPS = 2000, 2**31 - 1
+AMOUNTS = {"": 1, "k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9, "t": 1e12}
 MOST_PROFILED_STEPS = 100  # A trace is held in memory until it ends.
 _SECONDS = {"s": 1, "m": 60, "h": 3600}
 _DURATION = re.compile(r"(\d+(?:\.\d+)?)([smh])")
@@ -17,6 +21,13 @@ def seconds_in(text: str) -> float | None:
     return float(match[1]) * _SECONDS[match[2]] if match else None
 
 
+def quantity_in(text: str, units: Mapping[str, float]) -> float | None:
+    """Of a number with one of the units, such as `1.5T` or `1e9`, if it comes to between 1 and 1e20."""
+    match = re.fullmatch(r"(\d*\.?\d+|\d+\.)(e\+?\d\d?)? ?([a-z]?)", text.lower().replace("_", ""))
+    value = float(match[1] + (match[2] or "")) * units.get(match[3], 0) if match else 0
+    return value if 1 <= value <= 1e20 else None
+
+
 class RunSection(Section):
     """Where the run lives and how long it goes on."""
 
@@ -24,11 +35,49 @@ class RunSection(Section):
     """The run folder, local or `gs://`. If it already holds a run, that run resumes."""
     seed: Annotated[Count, Field(lt=2**32)] = 0
     """Decides the initial weights, the order of the data and dropout."""
-    steps: Annotated[Size, Field(lt=2**31)] = 2000
-    """Optimiser updates in all. Raise it to extend a finished run."""
+    steps: Annotated[Size, Field(le=MOST_STEPS)] = DEFAULT_STEPS
+    """Optimiser updates in all. Raise it to extend a finished run. With `epochs` or `tokens` it is
+    [derived](training.md#the-length-of-a-run)."""
+    epochs: Positive | None = None
+    """In place of `steps`: passes over the training rows, such as 3 or 0.5."""
+    tokens: int | None = None
+    """In place of `steps`: tokens in all, such as `300M`, `10B`, `1.5T` or `1e9`."""
     branch_from: Text | None = None
     """`RUN/checkpoints/STEP`, or `RUN` for its newest. A new run starts at that step, with its weights,
     optimiser state and position in the data."""
+
+    @field_validator("tokens", mode="before")
+    @classmethod
+    def _amount(cls, value: Any) -> int | None:
+        if value is None:
+            return None
+        if not (amount := quantity_in(str(value), AMOUNTS)):
+            raise ValueError(f"{value!r} is not a number of tokens. Write it as 300M, 10B, 1.5T or 1e9")
+        return round(amount)
+
+    @field_validator("steps", mode="wrap")
+    @classmethod
+    def _may_be_derived(cls, steps: Any, validate: ValidatorFunctionWrapHandler) -> Any:
+        return steps if steps is None else validate(steps)
+
+    @model_validator(mode="after")
+    def _one_length(self) -> Self:
+        if self.epochs and self.tokens:
+            raise ValueError("run.epochs and run.tokens are both set. Keep one")
+        if not (self.steps or self.epochs or self.tokens):
+            raise ValueError("The run has no length. Set run.steps, run.epochs or run.tokens")
+        if self.key != "run.steps" and "steps" not in self.model_fields_set:
+            object.__setattr__(self, "steps", None)
+        return self
+
+    @property
+    def key(self) -> str:
+        """The one that decides the length."""
+        return "run.epochs" if self.epochs else "run.tokens" if self.tokens else "run.steps"
+
+    @property
+    def length(self) -> str:
+        return f"{self.key}={self.epochs or self.tokens or self.steps:.15g}"
 
 
 class CheckpointConfig(Section):

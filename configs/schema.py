@@ -7,13 +7,13 @@ import yaml
 from pydantic import Field, SerializeAsAny, field_validator, model_validator
 
 from ..common.errors import InputError
-from .data import DataConfig
+from .data import SYNTHETIC, DataConfig
 from .families import LlamaConfig, family_of
 from .fit import Workload
 from .mesh import REST, AutoMesh, MeshConfig
 from .model import ModelConfig
 from .optimizer import OptimizerConfig
-from .run import CheckpointConfig, EvalConfig, LogConfig, RecoveryConfig, RunSection
+from .run import MOST_STEPS, CheckpointConfig, EvalConfig, LogConfig, RecoveryConfig, RunSection
 from .section import Section
 from .step import StepConfig
 from .task import TASK_NAMES, TaskConfig
@@ -58,7 +58,22 @@ class RunConfig(Section):
                 "positions. Shorten the rows or raise model.max_positions"
             )
         self.workload.check(self.mesh)
+        self._fit_length()
         return self
+
+    def _fit_length(self) -> None:
+        """Epochs need the data, so they leave `run.steps` null until that is opened."""
+        run, sources = self.run, self.data.train_sources
+        if run.epochs and any(each.path == SYNTHETIC and any(each.weight.values()) for each in sources):
+            raise ValueError(
+                f"{run.length} cannot be counted, as `{SYNTHETIC}` in data.train has no end. "
+                "Set run.steps or run.tokens instead"
+            )
+        if run.tokens and not run.steps and (steps := self.steps_for(run.tokens)) <= MOST_STEPS:
+            object.__setattr__(self, "run", run.model_copy(update={"steps": steps}))
+
+    def steps_for(self, tokens: int) -> int:
+        return -(-tokens // self.data.tokens_per_step)
 
     def _fit_task(self) -> None:
         name, tasks = self.task.name or self.model.tasks[0], self.model.tasks

@@ -21,7 +21,7 @@ def plan(
     if tokens is not None and (isinstance(tokens, str) or not 1 <= tokens <= 1e20):
         raise InputError(f"tokens={tokens!r} is not a number from 1 to 1e20. Write it as 15e12.")
     question, wanted = (
-        Question(config.sized(), tokens, keep_layout),
+        Question(config.sized(), tokens or config.run.tokens, keep_layout),
         map(parse_on, [on] if isinstance(on, str) else on),
     )
     return Plans(question.plan_on(Cluster.of(chip_named(name, catalogue()), count)) for name, count in wanted)

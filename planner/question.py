@@ -146,6 +146,8 @@ class Question:
             )
         if work.precision not in ("f32", *chip.tflops):
             notes.append(f"{chip.name} has no {work.precision} rate, so that is taken to be emulated.")
+        if (run := self.config.run).epochs and not self.tokens:
+            notes.append(f"No data is opened to count {run.length}. For days and cost, give --tokens.")
         missing = {key: what for key, what in _UNLOCKS.items() if self.tokens and getattr(chip, key) is None}
         return notes + [
             f"For {what} on {chip.name}, give --assume {key}=NUMBER." for key, what in missing.items()

@@ -17,6 +17,7 @@ from ..configs.families.classifier import ClassifierConfig
 from ..corpus import Corpus, Tokenizer, load_saved_tokenizer, load_tokenizer, open_corpus, with_labels
 from ..journal import Damaged, RunFolder
 from ..journal.trackers import check_trackers
+from .length import Length, with_length
 from .past import corpus_after, refusal
 from .record import source_digest
 
@@ -31,6 +32,7 @@ class RunPlan:
     kept: list[int]
     """The checkpoints that the run folder held."""
     source_digest: str | None
+    length: Length
 
 
 def plan_run(config: RunConfig) -> RunPlan:
@@ -46,23 +48,24 @@ def plan_run(config: RunConfig) -> RunPlan:
     if origin and not config.model.init_from:
         config = config.with_keys("model", init_from=origin.config.model.init_from)
     corpus = corpus_after(config, origin and _tokenizer_of(origin, config), origin, bool(resumed))
+    config, length = with_length(config, corpus, origin, bool(resumed))
+    if origin:
+        _check_not_past(config, origin)
     folder.check_writable()
 
-    first_length = resumed.config.optimizer.decay_steps if resumed else config.run.steps
-    config = config.with_keys("optimizer", decay_steps=config.optimizer.decay_steps or first_length)
     config = config.with_keys("model", vocab_size=corpus.vocab_size)
-    return RunPlan(
-        config.model_copy(update={"data": config.data.anchored()}), folder, corpus, origin, kept, source
-    )
+    config = config.model_copy(update={"data": config.data.anchored()})
+    return RunPlan(config, folder, corpus, origin, kept, source, length)
 
 
 def data_of(config: RunConfig) -> tuple[RunConfig, Corpus]:
     """The data as `train` would see it, with nothing written to the run folder."""
-    origin = _origin(config, RunFolder(config.run.dir))
+    origin = _origin(config, folder := RunFolder(config.run.dir))
     same_kind = origin and origin.config.data.tokenizer == config.data.tokenizer == "chars"
     tokenizer = load_saved_tokenizer(origin.folder.path) if origin and same_kind else None
     config = _with_derived_keys(config, origin)
-    return config, open_corpus(config, tokenizer)
+    corpus, resuming = open_corpus(config, tokenizer), bool(origin and origin.folder.path == folder.path)
+    return with_length(config, corpus, origin, resuming)[0], corpus
 
 
 def _with_derived_keys(config: RunConfig, origin: CheckpointInfo | None) -> RunConfig:
@@ -103,10 +106,16 @@ def _check_same_run(config: RunConfig, origin: CheckpointInfo) -> None:
         f"{k} was {then.get(k)}, now {now.get(k)}" for k in now | then if now.get(k) != then.get(k)
     ]:
         raise refusal(origin, "; ".join(changed))
-    if config.run.steps < origin.step:
+    if config.run.key == "run.steps":  # No need to wait for the data.
+        _check_not_past(config, origin)
+
+
+def _check_not_past(config: RunConfig, origin: CheckpointInfo) -> None:
+    if (run := config.run).steps < origin.step:
+        end = "" if run.key == "run.steps" else f" ends at step {run.steps}"
         raise InputError(
-            f"run.steps={config.run.steps}, but {origin.path} is already at step {origin.step}. "
-            "Raise run.steps, or start a new run with another run.dir."
+            f"{run.length}{end}, but {origin.path} is already at step {origin.step}. "
+            f"Raise {run.key}, or start a new run with another run.dir."
         )
 
 

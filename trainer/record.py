@@ -12,6 +12,7 @@ from ..common.errors import InputError
 from ..common.plugins import is_plugin_name
 from ..configs.hub.init_from import KEY, run_behind
 from ..configs.hub.weight_files import stored_tensors
+from ..configs.run import LENGTHS
 from ..configs.schema import RunConfig
 from ..journal.folder import RunFolder
 from ..journal.writer import Journal
@@ -68,7 +69,7 @@ def record_start(
         f"{key} from {old!s:.{_MOST_SHOWN}} to {new!s:.{_MOST_SHOWN}}" for key, (old, new) in changes.items()
     )
     if step == config.run.steps:
-        if changes.keys() - {"run.steps"}:
+        if changes.keys() - {f"run.{name}" for name in LENGTHS}:
             say(f"No step is left to train, so config.yaml stays as it was, without these changes: {shown}.")
         return
     if origin and origin.folder.path == folder.path:  # A new run has written it already.

@@ -60,7 +60,7 @@ class Stopped(Explained):
 
 @library_call()
 def train(config: RunConfig, callback: Callable[[Row], object] | None = None) -> TrainResult:
-    """Trains until `run.steps`, resuming if `run.dir` already holds the run.
+    """Trains for `run.steps`, `epochs` or `tokens`, resuming if `run.dir` already holds the run.
 
     `callback` gets each logged step's metrics. If it raises, the run saves and stops, and `train` raises that error.
     """
@@ -90,7 +90,7 @@ def train_since(
         state = trainer.train()
     if trainer.logger.callback_error:
         raise trainer.logger.callback_error
-    if (step := int(state.step)) < config.run.steps:
+    if (step := int(state.step)) < plan.config.run.steps:
         moved = plan.folder.path != as_path(config.run.dir)
         command = f"`meshrun train {plan.folder.config_path}`" if moved else "The same command"
         raise Stopped(f"Saved step {step} in {plan.folder.path}. {command} carries on from there.")

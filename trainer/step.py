@@ -10,6 +10,7 @@ from jaxtyping import Array, PyTree
 
 from ..checkpointing.weights import imported
 from ..common.plugins import is_plugin_name
+from ..configs.run import DEFAULT_STEPS
 from ..models.sharded import ShardedModel
 from ..models.trees import Params
 from ..runtime.xla_options import compiler_options
@@ -30,7 +31,8 @@ class TrainStep:
 
     def __init__(self, model: ShardedModel) -> None:
         self.model, self.config, self.objective = model, model.config, Objective(model)
-        self.schedule = make_schedule(self.config.optimizer, self.config.run.steps)
+        # A step that is only compiled may have no length yet, which would change nothing but constants.
+        self.schedule = make_schedule(self.config.optimizer, self.config.run.steps or DEFAULT_STEPS)
         self.optimizer = make_optimizer(model, self.schedule)
         self.placements: Any = self._place_state()
         self.frozen_placements: Any = self._frozen(model.placements)

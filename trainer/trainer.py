@@ -63,8 +63,9 @@ class Trainer:
         start(explaining_shortage(self.train_step))
         fence = lock.check if lock else lambda: None
         provenance = code_digests(config) | ({KEY: plan.source_digest} if plan.source_digest else {})
+        recorded = provenance | plan.length.provenance
         self.checkpoints = CheckpointManager(
-            plan.config, self.corpus, self.folder, self.train_step, journal, goodput, fence, provenance
+            plan.config, self.corpus, self.folder, self.train_step, journal, goodput, fence, recorded
         )
         services.callback(lambda: self.checkpoints.close(wait=not self.watchdog.hung))
         self.state, self.frozen, self.compiled = self._restore_and_compile(plan, provenance)
@@ -209,7 +210,7 @@ class Trainer:
         self.journal.event("start", step=(step := int(state.step)), **about)
         if path:
             self.journal.event("restore", step=step, path=path)
-            hint = " The run is finished; raise run.steps to extend it."
+            hint = f" The run is finished; raise {self.config.run.key} to extend it."
             say(f"Restored {path}.{hint if step == self.config.run.steps else ''}")
         if hosts.is_leader():
             record_start(self.folder, plan.config, plan.origin, provenance, step, self.journal)

@@ -163,3 +163,12 @@ def test_a_hundred_thousand_chips_are_planned_without_jax(tmp_path):
 )
 def test_bad_input_gets_one_message(refusal, words, message):
     assert message in refusal("llama3-8b", *words.split())
+
+
+def test_the_runs_own_length_is_used_or_asked_for(plan, refusal):
+    on = "llama3-8b", "--on", "h100:64"
+    assert plan(*on, "run.tokens=1.5T")["tokens"] == 1.5e12
+    assert plan(*on, "run.tokens=1.5T", "--tokens", "2B")["tokens"] == 2e9
+    by_epochs = *on, "data.train=corpus", "run.epochs=3"
+    assert "For days and cost, give --tokens" in " ".join(plan(*by_epochs)["notes"])
+    assert "opens no data to count run.epochs=3" in refusal(*by_epochs, "--deadline", "30d")

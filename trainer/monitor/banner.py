@@ -1,6 +1,7 @@
 """What a run says of itself as it starts."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -25,20 +26,38 @@ def introduce(plan: RunPlan, model: ShardedModel) -> dict[str, Any]:
     chosen = {key: value for key, value in model.config.step if value != getattr(plan.config.step, key)}
     if chosen:
         say(f"The planner chose {' '.join(f'step.{key}={value}' for key, value in chosen.items())}.")
-    for note in (*plan.corpus.notes, *model.notes):
+    for note in (*plan.corpus.notes, *model.notes, *_length(plan), *plan.length.notes, *_schedule(plan)):
         say(note)
     if is_plugin_name(name := model.config.optimizer.name):
         say(f"optimizer.weight_decay, betas and eps have no effect on {name}. Set them in that function.")
-    optimizer, last = model.config.optimizer, model.config.run.steps
+    planned = {"chosen": chosen, "planned_step_seconds": planned_step_seconds(model.config, layout)}
+    devices = {"device": kind, "devices": count, "processes": jax.process_count(), "mesh": dict(layout.sizes)}
+    length = {"steps": plan.config.run.steps, "epochs": plan.length.epochs}
+    return devices | length | {key: value for key, value in planned.items() if value}
+
+
+def _length(plan: RunPlan) -> Iterator[str]:
+    run, first, epochs = plan.config.run, plan.length.epochs_from, plan.length.epochs
+    if run.key != "run.steps":
+        yield f"{run.length} makes {run.steps:,} steps."
+    if epochs:
+        seen = (f"{n:{',.2f' if n >= 0.1 else '.2g'}} epochs of {label}" for label, n in epochs.items())
+        yield f"Steps {first + 1:,} to {run.steps:,} see {', '.join(seen)}."
+
+
+def _schedule(plan: RunPlan) -> Iterator[str]:
+    optimizer, last = plan.config.optimizer, plan.config.run.steps
+    if optimizer.warmup_steps >= last and not is_plugin_name(optimizer.schedule):
+        yield (
+            f"The warm-up takes {optimizer.warmup_steps:,} steps and the run {last:,}, so the rate never reaches "
+            f"optimizer.lr={optimizer.lr:g}. Shorten it, as with optimizer.warmup_steps=5%."
+        )
     ended = plan.origin and (optimizer.decay_steps or last) <= plan.origin.step < last
     if ended and optimizer.schedule in ("cosine", "linear", "wsd"):
-        say(
+        yield (
             f"The schedule ended at optimizer.decay_steps={optimizer.decay_steps}, so the rate stays at "
             f"optimizer.min_lr={optimizer.min_lr:g}. To decay up to the last step, set optimizer.decay_steps={last}."
         )
-    planned = {"chosen": chosen, "planned_step_seconds": planned_step_seconds(model.config, layout)}
-    devices = {"device": kind, "devices": count, "processes": jax.process_count(), "mesh": dict(layout.sizes)}
-    return devices | {key: value for key, value in planned.items() if value}
 
 
 def _size(definition: ModelDef) -> str:

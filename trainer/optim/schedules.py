@@ -11,11 +11,12 @@ from ...configs.optimizer import OptimizerConfig
 
 
 def make_schedule(config: OptimizerConfig, run_steps: int) -> optax.Schedule:
+    config = config.over(run_steps)
     peak, floor = config.lr, min(config.min_lr, config.lr)
-    end = config.decay_steps or run_steps
+    end, warmup_steps = config.decay_steps or run_steps, int(config.warmup_steps)
     if is_plugin_name(config.schedule):
-        return _custom_schedule(config.model_copy(update={"decay_steps": end}))
-    span = max(end - config.warmup_steps, 1)
+        return _custom_schedule(config)
+    span = max(end - warmup_steps, 1)
     match config.schedule:
         case "constant":
             after = optax.constant_schedule(peak)
@@ -26,8 +27,8 @@ def make_schedule(config: OptimizerConfig, run_steps: int) -> optax.Schedule:
         case _:  # Warm-up, stable, decay.
             fall = min(max(round(config.cooldown * end), 1), span)
             after = optax.linear_schedule(peak, floor, fall, transition_begin=span - fall)
-    warmup = optax.linear_schedule(0, peak, max(config.warmup_steps, 1))
-    joined = optax.join_schedules([warmup, after], [config.warmup_steps])
+    warmup = optax.linear_schedule(0, peak, max(warmup_steps, 1))
+    joined = optax.join_schedules([warmup, after], [warmup_steps])
     return lambda step: jnp.maximum(joined(step), 0)  # Rounding would take a fall to 0 just below it.
 
 
