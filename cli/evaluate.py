@@ -41,6 +41,6 @@ def run(args: argparse.Namespace) -> None:
         return
     for name, one in (result["sets"] | ({"all": result} if len(corpus.eval) > 1 else {})).items():
         accuracy = f", accuracy {one['accuracy']:.2%}" if "accuracy" in one else ""
-        print(
-            f"{name}: loss {one['loss']:.4f}{accuracy} over {one['tokens']:,} {'examples' if accuracy else 'tokens'}"
-        )
+        counted = f"{one['tokens']:,} {'examples' if accuracy else 'tokens'}"
+        bits = f", {one['bits_per_byte']:.4f} bits per byte" if "bits_per_byte" in one else ""
+        print(f"{name}: loss {one['loss']:.4f}{accuracy} over {counted}{bits}")

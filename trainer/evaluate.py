@@ -2,17 +2,19 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from ..configs.data import SYNTHETIC
 from ..corpus import Corpus
 from ..models.trees import Params
 from .data.loader import EvalBatches, prefetch
-from .objective import Objective
-from .tasks import Loss
+from .objective import TEXT_BYTES, Objective
+from .tasks import SFT, HostBatch, Loss, Pretrain, Task
+from .text_bytes import TextBytes, text_bytes
 
 
 def evaluate(
@@ -22,14 +24,14 @@ def evaluate(
     corpus: Corpus,
     on_batch: Callable[[jax.Array], None] = lambda _: None,
 ) -> dict[str, Any]:
-    """`loss`, `tokens` and the task's own figures, over all sets together and under `sets` for each."""
-    config, sets = objective.model.config, {}
+    """`loss`, `tokens`, `bits_per_byte` and the task's own figures, over all sets and under `sets` for each."""
+    config, texts, sets = objective.model.config, _texts(objective.task, corpus), {}
     for name in corpus.eval:
         source, losses = EvalBatches(objective.task, corpus, name), []
-        numbers = range(len(source))[: config.eval.batches]
-        with contextlib.closing(
-            prefetch(source.read, numbers, objective.batch_shapes, config.data)
-        ) as batches:
+        read, shapes, numbers = source.read, objective.batch_shapes, range(len(source))[: config.eval.batches]
+        if name in texts and (sizes := text_bytes(corpus.tokenizer)):
+            read, shapes = _counting(sizes, source), shapes | {TEXT_BYTES: shapes["weights"]}
+        with contextlib.closing(prefetch(read, numbers, shapes, config.data)) as batches:
             for batch in batches:
                 losses.append(objective.eval_step(params, batch, frozen))
                 on_batch(losses[-1].total)
@@ -50,9 +52,33 @@ def as_metrics(result: dict[str, Any]) -> dict[str, float]:
     }
 
 
+def _texts(task: Task, corpus: Corpus) -> set[str]:
+    """The sets whose loss is the negative log-likelihood of a known text."""
+    kind, data = type(task), task.config.data
+    next_token = kind.loss is Pretrain.loss and kind.example in (Pretrain.example, SFT.example)
+    if not next_token or corpus.tokenizer.eos_id < 0:
+        return set()
+    sources = data.train_sources if data.held_out else data.eval_sources
+    return {name for name, source in zip(corpus.eval, sources, strict=False) if source.path != SYNTHETIC}
+
+
+def _counting(sizes: TextBytes, source: EvalBatches) -> Callable[[int, Sequence[int]], HostBatch]:
+    def read(number: int, rows: Sequence[int]) -> HostBatch:
+        batch = source.read(number, rows)
+        counts = sizes.of(batch["targets"], batch["tokens"]).astype(np.float32)
+        return batch | {TEXT_BYTES: batch["weights"] * counts}
+
+    return read
+
+
 def _summary(losses: list[Loss]) -> dict[str, Any]:
+    size = sum(float(each.metrics.get(TEXT_BYTES, math.nan)) for each in losses)
+    losses = [
+        each._replace(metrics={k: v for k, v in each.metrics.items() if k != TEXT_BYTES}) for each in losses
+    ]
     total, weight, metrics = jax.tree.map(lambda *each: np.sum(each, 0, np.float64), *losses)
     sums = {"loss": total} | {name: value for name, value in metrics.items() if not value.ndim}
-    return {name: float(value / weight) if weight else math.nan for name, value in sums.items()} | {
-        "tokens": round(weight)
-    }
+    means = {name: float(value / weight) if weight else math.nan for name, value in sums.items()}
+    if size > 0:  # It is NaN if one of the sets is no text.
+        means["bits_per_byte"] = float(total / size / math.log(2))
+    return means | {"tokens": round(weight)}

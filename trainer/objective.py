@@ -14,6 +14,7 @@ from ..sharding.axes import constrain, rows_first, split_rows
 from ..sharding.data_parallel import per_replica, replica_axes
 from .tasks import Batch, Loss, make_task
 
+TEXT_BYTES = "text bytes"
 _WEIGHTS_STREAM, _DROPOUT_STREAM = range(2)
 
 
@@ -26,7 +27,7 @@ class Objective:
         self.batch_shapes: Batch = {
             name: model.layout.place(x, rows_first(x)) for name, x in self.task.batch_shapes().items()
         }
-        self.eval_step = model.jit(self.loss, out_shardings=model.layout.sharding())
+        self.eval_step = model.jit(self._eval_step, out_shardings=model.layout.sharding())
         # A pipeline splits the batch itself.
         self._microbatches = 1 if model.compute.pipeline else model.config.step.microbatches
 
@@ -66,6 +67,12 @@ class Objective:
         else:
             loss, gradients = accumulate((batch, keys))
         return loss, optax.tree.scale(1 / (scale * loss.divisor), gradients)
+
+    def _eval_step(self, params: Params, batch: Batch, frozen: Params = None) -> Loss:
+        """Also adds up the batch's `TEXT_BYTES`, if it has them: no host holds all of its rows."""
+        loss = self.loss(params, {name: x for name, x in batch.items() if name != TEXT_BYTES}, frozen)
+        counted = {TEXT_BYTES: batch[TEXT_BYTES].sum()} if TEXT_BYTES in batch else {}
+        return loss._replace(metrics=loss.metrics | counted)
 
     def _with_reference(self, rows: Batch, params: Params, frozen: Params) -> Batch:
         if not self.task.needs_reference:
