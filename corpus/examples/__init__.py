@@ -3,8 +3,9 @@
 from ...common.plugins import import_plugin, is_plugin_name
 from ...configs import RunConfig
 from .base import Examples
-from .conversations import Conversations, Preferences
+from .conversations import Conversations
 from .labelled import Images, LabelledTexts, has_images
+from .preferences import Preferences
 
 __all__ = ["Examples", "examples_class"]
 

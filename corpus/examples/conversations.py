@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -10,19 +9,28 @@ from ...common.errors import InputError
 from ...common.paths import as_path
 from ...configs import RunConfig
 from ...configs.data import Source
-from ..chat import PLAIN_TEMPLATE, Chat, Marked, Message, checked_messages, mark
+from ..chat import PLAIN_TEMPLATE
+from ..chat.marking import Marked, mark
+from ..chat.tools import without_nulls
+from ..files import File
 from ..readers import Record
 from ..tokenizer import Tokenizer
 from ..tokens import Ids
-from .base import Examples
+from . import layouts
+from .base import Examples, Unusable
+from .layouts import Fields
+from .notices import add_counts, notices
+from .rendering import Renderer
 
 KINDS = 4
 PADDING, FIRST, GIVEN, TRAINED = range(KINDS)
 _OPEN_ROWS = 32
+_RULES = 2
+"""Raise it when the same records would give other rows or counts."""
 
 
 class Conversations(Examples):
-    """`messages`, or `prompt` and `completion`, packed into rows without splitting any."""
+    """Messages, an instruction and its output, or a prompt and its completion. Rows split no example."""
 
     def __init__(self, config: RunConfig, tokenizer: Tokenizer) -> None:
         super().__init__(config, tokenizer)
@@ -35,26 +43,30 @@ class Conversations(Examples):
                 raise InputError(
                     f"data.chat_template: cannot read {file} ({error}). Name a Jinja file."
                 ) from None
-        self._template = tokenizer.settings.get("chat_template") or PLAIN_TEMPLATE
-        self._chat, self._length = Chat(tokenizer, self._template), config.data.seq_len
+            tokenizer.settings.pop("chat_templates", None)
+        self.default_template = self._template = tokenizer.settings.get("chat_template") or PLAIN_TEMPLATE
+        self._renderer = Renderer(tokenizer, self._template, config.data.seq_len)
+        self._length = config.data.seq_len
 
     @property
     def width(self) -> int:
         return self._length
 
     def settings(self) -> object:
-        return self._template, self.tokenizer.settings.get("bos_token")
+        return _RULES, self._renderer.settings()
+
+    def whole(self, file: File, record: Record, source: Source) -> Record:
+        record = super().whole(file, record, source)
+        if file.format not in ("parquet", "arrow"):
+            return record
+        return {name: without_nulls(value) for name, value in record.items()}
 
     def encode(self, record: Record, source: Source, counts: Counter[str]) -> Iterator[Ids]:
-        field = "messages" if source.field == "text" else source.field
-        if record.get(field) is not None:
-            found = self._replies([], checked_messages(record[field], field), record, counts)
-        elif record.get("prompt") is not None and record.get("completion") is not None:
-            found = self._completed(record, "completion", counts)
-        else:
-            raise ValueError(_lacks(f"{field!r}, or 'prompt' and 'completion'", record))
-        for marked in found:
-            yield from self._cut([marked], counts)
+        fields, found = Fields(record), Counter[str]()
+        examples = self._read(fields, source, found)
+        cells = [each for marked in examples for each in self._cut([marked], found)]
+        add_counts(found, fields.unused(), counts)
+        return iter(cells)
 
     def rows(self, examples: Sequence[Ids]) -> Iterator[Ids]:
         """Each example goes into the first of the latest rows that has room."""
@@ -73,36 +85,52 @@ class Conversations(Examples):
 
     def report(self, counts: Counter[str]) -> str:
         """Also gives a tokenizer that has no template the one that was used, so that an export has it."""
+        summary = super().report(counts)
+        if counts["equal"]:
+            summary += (
+                f", {counts['equal']:,} dropped as pairs that are equal within data.seq_len={self._length}"
+            )
         if counts["conversations"] and self._template == PLAIN_TEMPLATE:
             self.tokenizer.settings["chat_template"] = PLAIN_TEMPLATE
-            return f"{super().report(counts)}, in a plain chat template as the tokenizer has none"
-        return super().report(counts)
+            summary += ", in a plain chat template as the tokenizer has none"
+        return ".\n  ".join([summary, *notices(counts)])
 
-    def _completed(self, record: Record, field: str, counts: Counter[str]) -> list[Marked]:
-        prompt, completion = record.get("prompt") or "", record[field]
-        if isinstance(prompt, str) and isinstance(completion, str):
-            encode, end = self.tokenizer.encode, self.tokenizer.eos_id
-            text = prompt + completion
-            ids, trained = mark(lambda texts: [*map(encode, texts)], text, [(len(prompt), len(text))])
-            ended = bool(len(ids)) and ids[-1] == end and trained[-1]
-            return [(ids, trained) if ended else (np.append(ids, end), np.append(trained, True))]
-        replies = _as_messages(completion, "assistant", field)
-        if replies and replies[0]["role"] != "assistant":  # It repeats the prompt.
-            last = max((n for n, message in enumerate(replies) if message["role"] == "assistant"), default=0)
-            return self._replies(replies[:last], replies[last:], record, counts)
-        return self._replies(_as_messages(prompt, "user", "prompt"), replies, record, counts)
-
-    def _replies(
-        self, given: list[Message], rest: list[Message], record: Record, counts: Counter[str]
-    ) -> list[Marked]:
-        turns = [n for n, message in enumerate(rest, len(given)) if message["role"] == "assistant"]
-        if not turns:
-            raise ValueError(
-                "the conversation has no assistant turn, so nothing to learn. Add one, or remove it."
+    def _read(self, fields: Fields, source: Source, found: Counter[str]) -> list[Marked]:
+        names = layouts.MESSAGES if source.field == "text" else (source.field,)
+        listed = fields.find(*names)
+        if source.field != "text" and not listed:
+            raise fields.lacks(f"{source.field!r}, the source's `field`", "or correct `field`")
+        # In a table, each record has the columns of every layout.
+        reply = fields.find(*names, *(("completion", "output", "response") if source.field == "text" else ()))
+        if reply == "completion" and fields.find("prompt"):
+            if fields.is_plain("prompt", reply):
+                if not (completion := fields.text(reply)).strip():
+                    raise Unusable("an empty reply")
+                found["plain"] += 1
+                return [self._joined(fields.text("prompt"), completion)]
+            prompt = layouts.history(fields) + fields.turns("prompt", "user")
+            messages, first = layouts.after_prompt(fields, prompt, fields.turns(reply, "assistant"))
+            if first is None:
+                first = max((n for n, each in enumerate(messages) if each["role"] == "assistant"), default=0)
+            return self._renderer.examples(fields, messages, first, found)
+        if reply and reply != listed and fields.find("instruction"):
+            return self._renderer.examples(
+                fields, layouts.instruction(fields) + fields.turns(reply, "assistant"), 0, found
             )
-        counts["conversations"] += 1
-        # Every turn takes a token, so later ones cannot be within the row.
-        return list(self._chat.marked(given + rest, turns[: self._length], record.get("tools")))
+        if listed:
+            return self._renderer.examples(fields, fields.messages(listed), 0, found)
+        raise fields.lacks(
+            "'messages', or 'prompt' and 'completion'",
+            "such as {prompt: question, completion: answer} to join two strings as they are, "
+            "or {instruction: question, output: answer} to put them through the chat template",
+        )
+
+    def _joined(self, prompt: str, completion: str) -> Marked:
+        encode, end = self.tokenizer.encode, self.tokenizer.eos_id
+        text = prompt + completion
+        ids, trained = mark(lambda texts: [*map(encode, texts)], text, [(len(prompt), len(text))], {})
+        ended = bool(len(ids)) and ids[-1] == end and trained[-1]
+        return (ids, trained) if ended else (np.append(ids, end), np.append(trained, True))
 
     def _cut(self, together: list[Marked], counts: Counter[str]) -> list[Ids]:
         """Their cells, or none if one of them has no target left."""
@@ -112,36 +140,6 @@ class Conversations(Examples):
             return []
         counts["truncated"] += any(len(ids) > length for ids, _ in together)
         return [KINDS * ids[:length] + np.r_[FIRST, GIVEN + trained[1:length]] for ids, trained in together]
-
-
-class Preferences(Conversations):
-    """A row is the prompt with `chosen`, then the prompt with `rejected`."""
-
-    @property
-    def width(self) -> int:
-        return 2 * self._length
-
-    def encode(self, record: Record, source: Source, counts: Counter[str]) -> Iterator[Ids]:
-        if record.get("chosen") is None or record.get("rejected") is None:
-            raise ValueError(_lacks("'chosen' and 'rejected'", record))
-        pair = [self._completed(record, field, counts)[0] for field in ("chosen", "rejected")]
-        if cells := self._cut(pair, counts):
-            yield np.concatenate([np.pad(each, (0, self._length - len(each))) for each in cells])
-
-    def rows(self, examples: Sequence[Ids]) -> Iterator[Ids]:
-        return iter(examples)
-
-
-def _as_messages(value: Any, role: str, field: str) -> list[Message]:
-    return (
-        ([{"role": role, "content": value}] if value else [])
-        if isinstance(value, str)
-        else checked_messages(value, field)
-    )
-
-
-def _lacks(wanted: str, record: Record) -> str:
-    return f"the record needs {wanted}, but has {', '.join(map(repr, list(record)[:20])):.400}. Rename its fields."
 
 
 def unpack(cells: Ids) -> dict[str, np.ndarray]:

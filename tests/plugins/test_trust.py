@@ -101,7 +101,7 @@ def test_a_mistyped_run_is_not_looked_up_on_the_hub(theirs, tmp_path, monkeypatc
 def test_a_template_that_would_never_end_is_refused_and_holds_up_no_plain_sample(
     template, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(chat, "TEMPLATE_SECONDS", 0.1)
+    monkeypatch.setattr("meshrun.corpus.chat.template.TEMPLATE_SECONDS", 0.1)
     tokenizer = load_tokenizer(tiny(f"data.tokenizer={write_chat_tokenizer(tmp_path)}").data)
     with pytest.raises(ValueError, match=r"has not finished after 0\.1 s|is too large"):
         chat.Chat(tokenizer, template).render([])
