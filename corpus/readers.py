@@ -123,7 +123,7 @@ def _records(
             return read_whole(content, span, source.field)
         case "csv" | "tsv":
             stated = {*source.columns.values()} or ({source.field} - {"text"})
-            return read_table(content, span, stated or {"text", *_USUAL_COLUMNS}, counts)
+            return read_table(content, span, stated or {"text", source.label_field, *_USUAL_COLUMNS}, counts)
         case "parquet" | "arrow":
             return read_columnar(content, span, only)
         case "arrayrecord":

@@ -28,9 +28,13 @@ def read_table(content: Content, span: Span, wanted: Collection[str], counts: Co
     content.require_text()
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
     above, delimiter = _layout(content, wanted)
-    rows = itertools.islice(_rows(content, delimiter), above, None)
+    _, header = next(itertools.islice(_rows(content, delimiter), above, None), (0, []))
+    spaced = bool(header[1:]) and all(name.startswith(" ") for name in header[1:])
+    rows = itertools.islice(_rows(content, delimiter, spaced), above, None)
     _, header = next(rows, (0, []))
     names = [name.strip() for name in header]
+    recased = {name.lower(): name for name in wanted if name not in names}
+    names = [recased.get(name.lower(), name) for name in names]
     if twice := [name for name in wanted if names.count(name) > 1]:
         raise InputError(f"{content.file.path}: two columns are named {twice[0]!r}. Rename one.")
     counts["rows above a header, or repeating it"] += above
@@ -57,7 +61,7 @@ def _layout(content: Content, wanted: Collection[str]) -> tuple[int, str]:
                 itertools.islice(_rows(content, delimiter), _ROWS_ABOVE_THE_HEADER)
             ):
                 first_rows += [] if above else [(0, -len(row), delimiter)]
-                if any(cell.strip() in wanted for cell in row):
+                if {cell.strip().lower() for cell in row} & {*map(str.lower, wanted)}:
                     headers.append((above, -len(row), delimiter))
                     break
     # Without a known name the first row is the header, and the message will list its names.
@@ -74,8 +78,8 @@ class _Malformed(InputError):
     pass
 
 
-def _rows(content: Content, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    reader, line = csv.reader(_lines(content), delimiter=delimiter, strict=True), 1
+def _rows(content: Content, delimiter: str, spaced: bool = False) -> Iterator[tuple[int, list[str]]]:
+    reader, line = csv.reader(_lines(content), delimiter=delimiter, skipinitialspace=spaced, strict=True), 1
     try:
         for row in reader:
             if any(map(str.strip, row)):

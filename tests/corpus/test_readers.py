@@ -81,6 +81,8 @@ RECORD_FILES = {
     "tabs.csv": table(ROWS, "\t"),
     "unicode.tsv": table(ROWS, "\t").decode().encode("utf-16"),
     "one-column.csv": table([["text"], *zip(DOCUMENTS)], ";"),
+    "capitals.csv": table([["ID", "Text"], *ROWS[1:]]),
+    "typed.csv": b"id, text\n" + table(ROWS[1:]).replace(b',"Record', b', "Record'),
     "pandas.csv": table([["", " text"], *ROWS[1:]]),
     "titled.csv": table([["Tides, 2026", ""], ["", ""], *ROWS[:9], [], *ROWS[:1], *ROWS[9:], ["", ""]], ";"),
     "comma-in-a-name.csv": table([["size, in words", "text"], *ROWS[1:]], ";"),
