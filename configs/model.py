@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import Field, model_validator
@@ -22,6 +23,10 @@ HUB_SHAPE = {
 }
 
 
+def hub_shape(layers: int, d_model: int, heads: int, mlp_dim: int) -> dict[str, Any]:
+    return dict(zip(HUB_SHAPE.values(), (layers, d_model, heads, mlp_dim), strict=True))
+
+
 class Hub(NamedTuple):
     """How Transformers' `config.json` describes a family."""
 
@@ -34,6 +39,8 @@ class Hub(NamedTuple):
     """What Transformers assumes for a key that the file lacks, where we would assume otherwise."""
     fixed: dict[str, tuple[Any, ...]]
     """Settings that have one implementation here, with the values that mean it."""
+    aliases: Mapping[str, str] = {}
+    """From other names that Transformers takes for a key to its own."""
 
 
 class LoraConfig(Section):
@@ -131,8 +138,33 @@ class ModelConfig(Section):
     @classmethod
     def from_hub(cls, hf_config: dict[str, Any]) -> dict[str, Any]:
         """Takes what it reads out of `hf_config`. A ValueError names a setting that is not implemented."""
+        if hf_config.get("is_causal") is False and cls.causal:
+            raise ValueError("is_causal=False")
         keys = {key: hf_config.pop(name) for key, name in cls.hub.keys.items() if name in hf_config}
+        for key in [key for key, value in keys.items() if value is None]:
+            field = cls.model_fields[key]
+            if field.annotation is bool:
+                keys[key] = False
+            elif field.default is DERIVED:  # Transformers writes null for a size that it derives.
+                del keys[key]
         return keys | {"family": cls.model_fields["family"].default}
+
+    def implied_in_hub(self) -> dict[str, Any]:
+        """Keys that other tools add to `config.json`, with the values at which they say nothing new."""
+        return {
+            "is_decoder": self.causal,
+            "is_causal": self.causal,
+            "head_dim": self.head_dim,
+            "attention_head_size": self.head_dim,
+            "num_key_value_heads": self.kv_heads,
+            "hidden_size": self.d_model,
+            "embedding_size": self.d_model,
+            "intermediate_size": self.mlp_dim,
+            "layer_norm_eps": self.norm_eps,
+            "tie_word_embeddings": self.tie_embeddings,
+            "layer_types": self.layer_types,
+            "interleaved_sliding_window": self.sliding_window,
+        }
 
     def to_hub(self) -> dict[str, Any]:
         hub = self.hub
@@ -171,6 +203,10 @@ class ModelConfig(Section):
     def windows(self) -> tuple[int | None, ...]:
         """Of each layer."""
         return (self.sliding_window,) * self.layers
+
+    @property
+    def layer_types(self) -> list[str]:
+        return ["sliding_attention" if window else "full_attention" for window in self.windows]
 
     @property
     def table_weights(self) -> int:

@@ -1,6 +1,6 @@
 from typing import Self
 
-from ..model import HUB_SHAPE, Hub
+from ..model import HUB_SHAPE, Hub, hub_shape
 from ..section import Positive, Size
 from .classifier import ClassifierConfig
 
@@ -18,8 +18,12 @@ class BertConfig(ClassifierConfig):
             "max_positions": "max_position_embeddings",
             "token_types": "type_vocab_size",
         },
-        {"max_position_embeddings": 512},
-        {"hidden_act": ("gelu",), "position_embedding_type": ("absolute",), "tie_word_embeddings": (True,)},
+        hub_shape(12, 768, 12, 3072) | {"vocab_size": 30_522, "max_position_embeddings": 512},
+        {
+            "hidden_act": ("gelu", "gelu_python"),
+            "position_embedding_type": ("absolute",),
+            "tie_word_embeddings": (True,),
+        },
     )
 
     family: str = "bert"

@@ -7,6 +7,8 @@ from pydantic import BeforeValidator, ConfigDict
 from ..model import ModelConfig
 from ..section import Positive, Size, Text
 
+_MOST_LABELS = 1 << 20
+
 
 class ClassifierConfig(ModelConfig):
     model_config = ConfigDict(coerce_numbers_to_str=True)
@@ -21,10 +23,14 @@ class ClassifierConfig(ModelConfig):
 
     @classmethod
     def from_hub(cls, hf_config: dict[str, Any]) -> dict[str, Any]:
-        if (problem := hf_config.pop("problem_type", None)) not in (None, "single_label_classification"):
-            raise ValueError(f"problem_type={problem!r}")
-        names = hf_config.get("id2label") or {"0": "LABEL_0", "1": "LABEL_1"}
         classifies = any("Classification" in each for each in hf_config.get("architectures") or ())
+        if classifies and (problem := hf_config.get("problem_type")) not in (
+            None,
+            "single_label_classification",
+        ):
+            raise ValueError(f"problem_type={problem!r}")
+        count = hf_config.get("num_labels") or hf_config.get("_num_labels") or 2
+        names = hf_config.get("id2label") or {str(n): f"LABEL_{n}" for n in range(min(count, _MOST_LABELS))}
         labels = [names[n] for n in sorted(names, key=int)] if classifies else []
         return super().from_hub(hf_config) | {"labels": labels}
 

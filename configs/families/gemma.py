@@ -2,9 +2,9 @@ from typing import Any, ClassVar, Self
 
 from pydantic import model_validator
 
-from ..model import Hub
+from ..model import Hub, hub_shape
 from ..section import DERIVED, Count, Positive, Size
-from .llama import HUB_FIXED, HUB_KEYS, LlamaConfig, full_layers, layer_types
+from .llama import HUB_FIXED, HUB_KEYS, LlamaConfig, full_layers
 
 _KEYS = HUB_KEYS | {
     "attention_bias": "attention_bias",
@@ -12,7 +12,13 @@ _KEYS = HUB_KEYS | {
     "query_scale_dim": "query_pre_attn_scalar",
     "logit_cap": "final_logit_softcapping",
 }
-_DEFAULTS = {"head_dim": 256, "num_key_value_heads": 4, "query_pre_attn_scalar": 256, "vocab_size": 256_000}
+_DEFAULTS = hub_shape(26, 2304, 8, 9216) | {
+    "head_dim": 256,
+    "num_key_value_heads": 4,
+    "query_pre_attn_scalar": 256,
+    "vocab_size": 256_000,
+}
+_UNSCALED = (("rope_type", "default"), ("type", "default"), ("partial_rotary_factor", 1))
 _GELU = ("gelu_pytorch_tanh", "gelu_new")
 _FIXED = HUB_FIXED | {"hidden_activation": _GELU, "hidden_act": (*_GELU, "gelu")}
 
@@ -22,7 +28,7 @@ class Gemma2Config(LlamaConfig):
 
     hub = Hub(
         "gemma2",
-        ("Gemma2ForCausalLM",),
+        ("Gemma2ForCausalLM", "Gemma2Model"),
         _KEYS | {"attention_cap": "attn_logit_softcapping"},
         _DEFAULTS,
         _FIXED,
@@ -63,7 +69,7 @@ class Gemma2Config(LlamaConfig):
 
     def to_hub(self) -> dict[str, Any]:
         scale = int(self.query_scale_dim) if self.query_scale_dim.is_integer() else self.query_scale_dim
-        return super().to_hub() | {"layer_types": layer_types(self), "query_pre_attn_scalar": scale}
+        return super().to_hub() | {"layer_types": self.layer_types, "query_pre_attn_scalar": scale}
 
 
 class Gemma3Config(Gemma2Config):
@@ -71,7 +77,7 @@ class Gemma3Config(Gemma2Config):
 
     hub = Hub(
         "gemma3_text",
-        ("Gemma3ForCausalLM",),
+        ("Gemma3ForCausalLM", "Gemma3TextModel"),
         _KEYS | {"local_rope_theta": "rope_local_base_freq"},
         _DEFAULTS | {"rope_theta": 1e6, "vocab_size": 262_208},
         _FIXED,
@@ -96,7 +102,7 @@ class Gemma3Config(Gemma2Config):
         local = dict(by_layer_type.pop("sliding_attention", None) or {})
         if theta := local.pop("rope_theta", None):
             hf_config["rope_local_base_freq"] = theta
-        if by_layer_type or local not in ({}, {"rope_type": "default"}):
+        if by_layer_type or any(pair not in _UNSCALED for pair in local.items()):
             raise ValueError(f"RoPE with {by_layer_type or local}")
         return super().from_hub(hf_config)
 

@@ -20,8 +20,17 @@ class GPT2Config(ModelConfig):
             "norm_eps": "layer_norm_epsilon",
             "max_positions": "n_positions",
         },
-        {"n_positions": 1024},
-        {"activation_function": ("gelu_new", "gelu_pytorch_tanh"), "scale_attn_weights": (True,)},
+        {"n_layer": 12, "n_embd": 768, "n_head": 12, "vocab_size": 50_257, "n_positions": 1024},
+        {
+            "activation_function": ("gelu_new", "gelu_pytorch_tanh", "gelu_fast"),
+            "scale_attn_weights": (True,),
+        },
+        {
+            "num_hidden_layers": "n_layer",
+            "hidden_size": "n_embd",
+            "num_attention_heads": "n_head",
+            "max_position_embeddings": "n_positions",
+        },
     )
 
     family: str = "gpt2"

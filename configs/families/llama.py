@@ -2,7 +2,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
-from ..model import HUB_SHAPE, Hub, ModelConfig
+from ..model import HUB_SHAPE, Hub, ModelConfig, hub_shape
 from ..section import Count, Positive, Section, Size
 
 HUB_KEYS = HUB_SHAPE | {
@@ -14,6 +14,7 @@ HUB_KEYS = HUB_SHAPE | {
     "max_positions": "max_position_embeddings",
 }
 HUB_FIXED = {"hidden_act": ("silu", "swish"), "partial_rotary_factor": (1.0,)}
+MISTRAL_DEFAULTS = hub_shape(32, 4096, 32, 14336) | {"vocab_size": 32_000, "num_key_value_heads": 8}
 _SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
@@ -37,9 +38,9 @@ class LlamaConfig(ModelConfig):
 
     hub = Hub(
         "llama",
-        ("LlamaForCausalLM",),
+        ("LlamaForCausalLM", "LlamaModel"),
         HUB_KEYS | {"attention_bias": "attention_bias", "mlp_bias": "mlp_bias"},
-        {"rms_norm_eps": 1e-6},
+        hub_shape(32, 4096, 32, 11008) | {"vocab_size": 32_000, "rms_norm_eps": 1e-6},
         HUB_FIXED,
     )
     # What tells the families that descend from this one apart.
@@ -91,17 +92,36 @@ class LlamaConfig(ModelConfig):
 
     @classmethod
     def from_hub(cls, hf_config: dict[str, Any]) -> dict[str, Any]:
-        # Transformers 4 has two keys for the rotation, and 5 has one.
-        rope = {"rope_theta": hf_config.pop("rope_theta", None) or 10_000.0}
-        rope |= (hf_config.pop("rope_scaling", None) or {}) | (hf_config.pop("rope_parameters", None) or {})
+        # Transformers 4 has two keys for the rotation, and 5 has one. Users add `rope_scaling` to either.
+        older, newer = (
+            {key: value for key, value in (hf_config.pop(name, None) or {}).items() if value is not None}
+            for name in ("rope_scaling", "rope_parameters")
+        )
+        theta = hf_config.pop("rope_theta", None) or cls.hub.defaults.get("rope_theta", 10_000.0)
+        rope = {"rope_theta": newer.get("rope_theta", theta)} | (older or newer)
         old_name = rope.pop("type", "default")
         kind, theta = rope.pop("rope_type", old_name), rope.pop("rope_theta")
+        if kind == "llama3" and (longest := hf_config.get("max_position_embeddings")):
+            rope.setdefault("original_max_position_embeddings", longest)
         if kind not in ("default", "linear", "llama3"):
             raise ValueError(f"RoPE scaling of type {kind}")
         if rope.pop("partial_rotary_factor", 1) != 1 or rope.keys() - _SCALING:
             raise ValueError(f"RoPE with {min(rope.keys() - _SCALING, default='partial_rotary_factor')}")
         scaling = None if kind == "default" else {"rope_type": kind, **rope}
+        if hf_config.get("use_sliding_window") is False and "sliding_window" not in cls.hub.keys:
+            hf_config.pop("sliding_window", None)  # Left over from the Qwen that this once was.
+            hf_config.pop("max_window_layers", None)
         return super().from_hub(hf_config) | {"rope_theta": theta, "rope_scaling": scaling}
+
+    def implied_in_hub(self) -> dict[str, Any]:
+        biased = self.attention_bias or self.qkv_bias
+        return super().implied_in_hub() | {
+            **dict.fromkeys(["attention_bias", "qkv_bias"], biased),
+            **dict.fromkeys(["use_qk_norm", "qk_norm"], self.head_norms),
+            "use_sliding_window": bool(self.sliding_window),
+            "sliding_window": self.max_positions,  # A window as long as any row hides nothing.
+            "position_embedding_type": "rope",
+        }
 
     def to_hub(self) -> dict[str, Any]:
         scaling = self.rope_scaling and self.rope_scaling.model_dump()
@@ -127,9 +147,9 @@ class MistralConfig(LlamaConfig):
 
     hub = Hub(
         "mistral",
-        ("MistralForCausalLM",),
+        ("MistralForCausalLM", "MistralModel"),
         HUB_KEYS | {"sliding_window": "sliding_window"},
-        {"rms_norm_eps": 1e-6, "sliding_window": 4096, "num_key_value_heads": 8},
+        MISTRAL_DEFAULTS | {"rms_norm_eps": 1e-6, "sliding_window": 4096},
         HUB_FIXED,
     )
 
@@ -140,7 +160,3 @@ def full_layers(layer_types: list[str]) -> list[int]:
     if unknown := set(layer_types) - {"full_attention", "sliding_attention"}:
         raise ValueError(f"layer type {min(unknown)}")
     return [layer for layer, kind in enumerate(layer_types) if kind == "full_attention"]
-
-
-def layer_types(model: ModelConfig) -> list[str]:
-    return ["sliding_attention" if window else "full_attention" for window in model.windows]

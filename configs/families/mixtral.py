@@ -4,7 +4,7 @@ from pydantic import model_validator
 
 from ..model import Hub
 from ..section import NonNegative, Positive, Size
-from .llama import HUB_FIXED, HUB_KEYS, LlamaConfig
+from .llama import HUB_FIXED, HUB_KEYS, MISTRAL_DEFAULTS, LlamaConfig
 
 
 class MixtralConfig(LlamaConfig):
@@ -12,15 +12,16 @@ class MixtralConfig(LlamaConfig):
 
     hub = Hub(
         "mixtral",
-        ("MixtralForCausalLM",),
+        ("MixtralForCausalLM", "MixtralModel"),
         HUB_KEYS
         | {
             "sliding_window": "sliding_window",
             "experts": "num_local_experts",
             "experts_per_token": "num_experts_per_tok",
         },
-        {"rope_theta": 1e6, "num_key_value_heads": 8},
+        MISTRAL_DEFAULTS | {"rope_theta": 1e6},
         HUB_FIXED | {"router_jitter_noise": (0.0,)},
+        {"num_experts": "num_local_experts"},
     )
 
     family: str = "mixtral"

@@ -1,8 +1,8 @@
-from typing import Self
+from typing import Any, Self
 
 from pydantic import model_validator
 
-from ..model import HUB_SHAPE, Hub
+from ..model import HUB_SHAPE, Hub, hub_shape
 from ..section import Positive, Size
 from .classifier import ImageConfig
 
@@ -21,7 +21,7 @@ class ViTConfig(ImageConfig):
             "channels": "num_channels",
             "qkv_bias": "qkv_bias",
         },
-        {},
+        hub_shape(12, 768, 12, 3072),
         {"hidden_act": ("gelu",)},
     )
 
@@ -43,6 +43,16 @@ class ViTConfig(ImageConfig):
                 "Change one of them"
             )
         return self
+
+    @classmethod
+    def from_hub(cls, hf_config: dict[str, Any]) -> dict[str, Any]:
+        hf_config.pop("tie_word_embeddings", None)  # Transformers 4 has it for every model.
+        for name in ("image_size", "patch_size"):
+            if isinstance(sides := hf_config.get(name), list):
+                if len(set(sides)) != 1:
+                    raise ValueError(f"{name}={sides}")
+                hf_config[name] = sides[0]
+        return super().from_hub(hf_config)
 
     @property
     def fixed_length(self) -> int:

@@ -1,20 +1,14 @@
 """Between a family's keys and Transformers' `config.json`."""
 
-import re
 from typing import Any
+
+from pydantic import ValidationError
 
 from ...common.errors import InputError
 from ..families import FAMILIES
 from ..model import MOST_LAYERS, ModelConfig
+from .other_keys import check_other_keys
 
-# Bookkeeping, generation defaults, and regularisers, which a run sets for itself.
-_HARMLESS = re.compile(
-    r"_.*|.*_version|.*_token_ids?|.*dropout.*|.*_pdrop|summary_.*|unsloth.*|transformers\.js_config|(torch_)?dtype"
-    r"|architectures|model_type|name_or_path|use_cache|cache_implementation|initializer_range|pretraining_tp|n_ctx"
-    r"|is_llama_config|task_specific_params|gradient_checkpointing|output_.*|return_dict|router_aux_loss_coef"
-    r"|id2label|label2id|num_labels|finetuning_task|encoder_stride|pooler_.*|reorder_and_upcast_attn|max_length"
-    r"|tokenizer_class|attn_implementation|do_sample|temperature|top_[kp]"
-)
 # They change no weight's shape and no published logit, so they are the user's to set on any model.
 TRAINING_KEYS = {
     *("init_from", "lora", "dropout", "init_std"),
@@ -23,30 +17,44 @@ TRAINING_KEYS = {
 
 
 def keys_from_hub(hf_config: dict[str, Any], where: str) -> dict[str, Any]:
-    """Refuses whatever it does not know to be harmless."""
+    """Refuses whatever may make it another model than the family's."""
     families = {family.hub.model_type: family for family in FAMILIES.values()}
     if not (family := families.get(str(hf_config.get("model_type")))):
         raise InputError(
             f"{where}: model_type {hf_config.get('model_type')!r} is not implemented. "
             f"meshrun reads {', '.join(families)}."
         )
-    unread = family.hub.defaults | hf_config
+    hub = family.hub
+    unread = hub.defaults | hf_config
+    unread |= {name: value for alias, name in hub.aliases.items() if (value := unread.pop(alias, None))}
     try:
         for architecture in hf_config.get("architectures") or ():
-            if architecture not in family.hub.architectures:
+            # PyTorch's FSDP renames the class that it wraps, and the first Llamas were spelt LLaMA.
+            if architecture.removeprefix("FSDP").lower() not in map(str.lower, hub.architectures):
                 raise ValueError(f"architecture {architecture}")
-        for key, values in family.hub.fixed.items():
+        for key, values in hub.fixed.items():
             if (value := unread.pop(key, None)) is not None and value not in values:
                 raise ValueError(f"{key}={value!r}")
         if isinstance(layers := unread.get("num_hidden_layers"), int | float) and layers > MOST_LAYERS:
             raise ValueError(f"num_hidden_layers={layers}")
         keys = family.from_hub(unread)
-        for key, value in unread.items():
-            if value not in (None, False, {}, []) and not _HARMLESS.fullmatch(key):
-                raise ValueError(f"{key}={value!r:.80}")
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{where}: {error} is not implemented. Choose a model without it.") from None
+    implied = _validated(family, keys, where).implied_in_hub()
+    check_other_keys({k: v for k, v in unread.items() if k not in implied or v != implied[k]}, where)
     return keys
+
+
+def _validated(family: type[ModelConfig], keys: dict[str, Any], where: str) -> ModelConfig:
+    """An error names the key as the file does, since the user has written none of ours."""
+    try:
+        return family.model_validate(keys)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = ".".join(map(str, first["loc"]))
+        what = f"{family.hub.keys.get(key, key)}={first['input']!r:.80}" if key else "the shape"
+        problem = first["msg"].removeprefix("Value error, ").partition(". ")[0]
+        raise InputError(f"{where}: {what} is not valid ({problem}). Correct its config.json.") from None
 
 
 def config_for_hub(model: ModelConfig, seq_len: int) -> dict[str, Any]:
