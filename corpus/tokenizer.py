@@ -1,5 +1,6 @@
 """Text to ids and back. Every tokenizer, the built-in ones too, is defined by a `tokenizer.json`."""
 
+import itertools
 import json
 import os
 import sys
@@ -166,32 +167,36 @@ class HuggingFaceTokenizer(Tokenizer):
         self.vocab = vocab = engine.get_vocab()
         super().__init__(spec, settings, max(vocab.values()) + 1, vocab[settings["eos_token"]])
         if engine.encode("").ids:  # The post-processor adds tokens: keep those that it puts in front.
-            plain, dressed = self._run(["a"])[0], engine.encode("a").ids
+            plain, dressed = self._run(["a"])[0].tolist(), engine.encode("a").ids
             self.start_ids = dressed[: dressed.index(plain[0])] if plain else []
 
     def _encode(self, passages: Sequence[Passage]) -> list[Ids]:
         # SentencePiece-style tokenizers put a space before a text. A throwaway word takes that space, so that
         # a passage from the middle of a document gets the ids it would have had there.
         leads = [self._word if not p.first and p.text[:1].isspace() else "" for p in passages]
-        word = self._run([self._word])[0] if any(leads) else []
-        encoded = self._run([lead + p.text for lead, p in zip(leads, passages, strict=True)])
-        parts = []
-        for lead, passage, ids in zip(leads, passages, encoded, strict=True):
-            if lead:  # If the word has merged with what follows, it cannot be taken off again.
-                ids = ids[len(word) :] if ids[: len(word)] == word else self._run([passage.text])[0]
-            parts.append(np.array(ids, np.int32))
+        parts = self._run([lead + p.text for lead, p in zip(leads, passages, strict=True)])
+        for n in itertools.compress(itertools.count(), leads):
+            word = self._run([self._word])[0]
+            # If the word has merged with what follows, it cannot be taken off again.
+            apart = np.array_equal(parts[n][: len(word)], word)
+            parts[n] = parts[n][len(word) :] if apart else self._run([passages[n].text])[0]
         return parts
 
     @cached_property
     def _word(self) -> str:
         """A word that the tokenizer knows, or failing that an unknown one."""
-        return next((token for token in sorted(self._engine.get_vocab()) if token.isalpha()), "a")
+        return next((token for token in sorted(self.vocab) if token.isalpha()), "a")
 
-    def _run(self, texts: list[str]) -> list[list[int]]:
+    def _run(self, texts: list[str]) -> list[Ids]:
+        # Before version 1.0, `encode_batch` also works out offsets.
+        encode = getattr(self._engine, "encode_batch_fast", self._engine.encode_batch)
         try:
-            return [encoding.ids for encoding in self._engine.encode_batch(texts, add_special_tokens=False)]
+            encodings = encode(texts, add_special_tokens=False)
         except Exception as error:  # The library raises nothing narrower.
             raise InputError(f"data.tokenizer cannot encode this text ({error}). Use another.") from None
+        if hasattr(tokenizers.Encoding, "ids_dlpack"):  # A list of ids takes longer to make than the ids did.
+            return [np.from_dlpack(each.ids_dlpack).astype(np.int32) for each in encodings]
+        return [np.array(each.ids, np.int32) for each in encodings]
 
     def _decode(self, ids: list[int]) -> str:
         return self._engine.decode(ids, skip_special_tokens=False)
@@ -207,9 +212,18 @@ def code_points(text: str) -> Ids:
     return np.frombuffer(text.encode("utf-32-le"), "<i4")
 
 
-def _lookup_spec(vocab: list[str], decoder: Json, **options: Any) -> Json:
-    """BPE without merges is a plain table. Spelt out, as the library's own output varies by version."""
-    ids = {token: id_ for id_, token in enumerate(vocab)}
+def bare_spec(model: Json, decoder: Json) -> Json:
+    """Spelt out, as the library's own output varies by version."""
     unused = dict.fromkeys(["truncation", "padding", "normalizer", "pre_tokenizer", "post_processor"])
-    model = {"type": "BPE", **options, "vocab": ids, "merges": []}
     return {"version": "1.0", **unused, "added_tokens": [], "decoder": decoder, "model": model}
+
+
+def added_token(id_: int, content: str, special: bool = True) -> Json:
+    flags = dict.fromkeys(["single_word", "lstrip", "rstrip"], False) | {"normalized": not special}
+    return {"id": id_, "content": content, "special": special, **flags}
+
+
+def _lookup_spec(vocab: list[str], decoder: Json, **options: Any) -> Json:
+    """BPE without merges is a plain table."""
+    ids = {token: id_ for id_, token in enumerate(vocab)}
+    return bare_spec({"type": "BPE", **options, "vocab": ids, "merges": []}, decoder)

@@ -17,6 +17,7 @@ from ..configs import RunConfig
 from ..configs.hub.weight_files import INDEX, SINGLE
 from ..corpus import Tokenizer
 from ..corpus.chat import stop_ids
+from ..corpus.tokenizer_classes import splits_as_qwen
 from ..models.definition import ModelDef
 from ..models.hub.write import Tensors, adapter_config, adapter_tensors, model_tensors
 from ..models.sharded import ShardedModel
@@ -53,6 +54,11 @@ def export_model(
                 folder / "generation_config.json", ids | generation | {"eos_token_id": ids["eos_token_id"]}
             )
         _write_tokenizer(folder, tokenizer)
+        if hf_config["model_type"] == "qwen2" and not splits_as_qwen(tokenizer.spec):
+            say(
+                "Transformers 5's AutoTokenizer splits text as Qwen does for any qwen2, and this tokenizer does not. "
+                "Load it with PreTrainedTokenizerFast."
+            )
     write_json(folder / "config.json", hf_config | ids | {"dtype": dtype, "torch_dtype": dtype})
 
 

@@ -6,10 +6,12 @@ from ..checkpointing.info import CheckpointInfo, find_info
 from ..common.errors import InputError
 from ..common.plugins import refuse_code_in
 from ..configs import RunConfig
+from ..configs.data import SYNTHETIC
 from ..configs.hub.init_from import KEY, run_behind
 from ..configs.hub.weight_files import stored_tensors
 from ..configs.loading import config_from
 from ..corpus import Tokenizer, load_saved_tokenizer, load_tokenizer
+from ..corpus.vocabulary import require_tokenizer
 
 
 def open_model(
@@ -24,6 +26,11 @@ def open_model(
         if config.model.lora:
             raise InputError("Adapters come from training. Drop model.lora.")
         stored_tensors(name)
+        data = config.data
+        if any(
+            each.path != SYNTHETIC for each in (data.train_sources if data.held_out else data.eval_sources)
+        ):
+            require_tokenizer(config)
         return None, config, load_tokenizer(config.data)
     info = find_info(name)
     refuse_code_in(info.folder.path, info.config.to_dict())

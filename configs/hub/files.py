@@ -12,6 +12,13 @@ from ...common.paths import Path, as_path
 from ...common.run_files import is_run_folder
 from ...common.storage import children
 
+# The ways in which a folder holds a tokenizer, best first.
+TOKENIZER_FILES = (("tokenizer.json",), ("vocab.json", "merges.txt"), ("vocab.txt",))
+
+
+class _NoSuchFile(InputError):
+    pass
+
 
 def is_hub_name(name: str) -> bool:
     looks_like_one = re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not name.endswith(".json")
@@ -26,7 +33,7 @@ def fetch(name: str, needed: Iterable[str], optional: Iterable[str] = (), *, key
         raise InputError(f"{key}: there is no folder {name}. The runs beside it are {', '.join(runs[:8])}.")
     from huggingface_hub import errors, hf_hub_download
 
-    file, found = "", []
+    file, found, refusal = "", [], InputError
     try:
         for file in needed:
             found.append(hf_hub_download(name, file))
@@ -40,10 +47,23 @@ def fetch(name: str, needed: Iterable[str], optional: Iterable[str] = (), *, key
         problem = "is neither a path nor a Hugging Face model. Check the name, or set HF_TOKEN"
     except errors.RemoteEntryNotFoundError:
         problem = f"has no {file}. Save it again with a recent Transformers, and name that folder"
+        refusal = _NoSuchFile
     except Exception as error:  # Those of the HTTP client share no narrower base with the library's own.
         problem = f"is no folder here, and the Hub gave no {file} ({type(error).__name__}). "
         problem += "Check the name and the network"
-    raise InputError(f"{key}: {name} {problem}.")
+        # Offline, a file that the model lacks looks like one that was never downloaded.
+        refusal = _NoSuchFile if isinstance(error, errors.EntryNotFoundError) else InputError
+    raise refusal(f"{key}: {name} {problem}.")
+
+
+def fetch_tokenizer(name: str, *, key: str) -> Path | None:
+    """The first file of the best set in `TOKENIZER_FILES` that the model has."""
+    for files in TOKENIZER_FILES:
+        with contextlib.suppress(_NoSuchFile):
+            folder = fetch(name, files, key=key)
+            if all((folder / file).exists() for file in files):
+                return folder / files[0]
+    return None
 
 
 def listed(name: str, folder: str, suffix: str) -> list[str]:

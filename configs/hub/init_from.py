@@ -13,7 +13,7 @@ from ...common.run_files import CONFIG, is_run_folder
 from ..families import family_of
 from ..families.subclasses import is_stored, with_base
 from .config_json import TRAINING_KEYS, keys_from_hub
-from .files import fetch, is_hub_name, read_json
+from .files import fetch, fetch_tokenizer, is_hub_name, read_json
 
 KEY = "model.init_from"
 # A fine-tuning run may differ from its source in these too.
@@ -67,7 +67,7 @@ def describe(name: str) -> tuple[Tree, str | None]:
     """A model's keys, and its tokenizer's name if it has one."""
     if run := run_behind(name):
         return _shape(_stored(run)), str(run)
-    folder = fetch(name, ["config.json"], ["tokenizer.json", "preprocessor_config.json"], key=KEY)
+    folder = fetch(name, ["config.json"], ["preprocessor_config.json"], key=KEY)
     if not (hf_config := read_json(folder / "config.json", KEY)):
         adapter = "is a PEFT adapter. Merge it into its model first"
         other = "holds no run and no config.json. Name a run, a Hugging Face folder or a Hugging Face model"
@@ -77,8 +77,9 @@ def describe(name: str) -> tuple[Tree, str | None]:
         images = read_json(folder / "preprocessor_config.json", KEY)
         shape |= {key: images[key] for key in ("image_mean", "image_std") if key in images}
         shape |= {} if images.get("do_normalize", True) else {"image_mean": [0], "image_std": [1]}
+        return shape, None
     tokenizer = name if is_hub_name(name) else str(folder)
-    return shape, tokenizer if (folder / "tokenizer.json").exists() else None
+    return shape, tokenizer if fetch_tokenizer(name, key=KEY) else None
 
 
 def _from_own_run(tree: Tree, name: str) -> tuple[Tree, str] | None:

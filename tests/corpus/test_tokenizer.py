@@ -94,7 +94,12 @@ def test_where_the_end_token_comes_from(data):
     for name, content, eos_id in [
         ("config.json", {"eos_token_id": [5, 2]}, 5),
         ("special_tokens_map.json", {"eos_token": {"content": "<s>"}}, 1),
-        ("tokenizer_config.json", {"eos_token": "b", "chat_template": "{{ messages }}"}, 4),
+        ("tokenizer_config.json", {"eos_token": "b"}, 1),
+        (
+            "tokenizer_config.json",
+            {"eos_token": "b", "added_tokens_decoder": {}, "chat_template": "{{ messages }}"},
+            4,
+        ),
     ]:
         write(f"words/{name}", json.dumps(content))
         assert load_tokenizer(data(tokenizer="words")).eos_id == eos_id

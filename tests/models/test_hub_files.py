@@ -12,8 +12,9 @@ from safetensors.numpy import save_file
 from meshrun.cli.main import run
 from meshrun.configs import InputError, load_config
 from meshrun.configs.hub.config_json import config_for_hub
+from meshrun.corpus.tokenizer_files import find_tokenizer
 from meshrun.models.hub import read
-from tests.support import REFERENCES, assert_trees_equal, opened, tensors, tiny
+from tests.support import REFERENCES, assert_trees_equal, opened, tensors, tiny, write_chat_tokenizer
 
 
 @pytest.fixture
@@ -48,6 +49,14 @@ def test_rope_is_read_and_written_as_transformers_4_and_5_spell_it(edited):
     theirs = config_for_hub(load_config("quickstart", {"model.init_from": folder}).model, 16)
     assert (theirs["rope_theta"], theirs["rope_scaling"]) == (500_000, scaling)
     assert theirs["rope_parameters"] == scaling | {"rope_theta": 500_000}
+
+
+def test_a_decoder_that_was_saved_without_its_head_reads_as_the_whole(edited):
+    def bare(weights):
+        return {name.removeprefix("model."): array for name, array in weights.items()}
+
+    folder = edited("gemma3", weights=bare, architectures=["Gemma3TextModel"])
+    assert_trees_equal(opened(folder)[1], opened(REFERENCES / "gemma3")[1])
 
 
 def test_older_names_and_buffers_read_as_the_new(edited):
@@ -117,6 +126,17 @@ def test_what_transformers_would_read_as_another_model_is_not_exported():
     assert config_for_hub(tiny("model.sliding_window=4").model, 16)["model_type"] == "mistral"
     with pytest.raises(InputError, match=r"gpt2 has no setting for model.kv_heads=2"):
         config_for_hub(tiny("model.family=gpt2").model, 16)
+
+
+def test_an_export_keeps_named_templates_and_says_when_transformers_would_misread_it(edited, capsys):
+    write_chat_tokenizer(source := edited("qwen2"))
+    (source / "chat_template.jinja").write_text("{{ 'D' }}")
+    (source / "additional_chat_templates").mkdir()
+    (source / "additional_chat_templates/tool_use.jinja").write_text("T")
+    assert run(["export", str(source), str(source / "out")]) == 0
+    assert "Load it with PreTrainedTokenizerFast" in "".join(capsys.readouterr())
+    settings = find_tokenizer(str(source / "out"), None).settings
+    assert (settings["chat_template"], settings["chat_templates"]) == ("{{ 'D' }}", {"tool_use": "T"})
 
 
 def test_an_export_overwrites_nothing(edited, capsys):
