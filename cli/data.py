@@ -6,16 +6,21 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from ..common.errors import InputError
+from ..common.paths import as_path
 from ..corpus import Tokenizer, prepare
+from ..corpus.bpe import train_bpe
+from ..corpus.sources import training_texts
+from ..inference.destination import check_destination, filling
 from ..runtime.environment import configure_jax
 from ..trainer.plan import data_of
 from .arguments import Commands, add_command, add_config, at_least, config_of
 
 
 def add_to(commands: Commands) -> None:
-    actions = commands.add_parser("data", help="Tokenise the corpus, or show a batch.").add_subparsers(
-        required=True
-    )
+    actions = commands.add_parser(
+        "data", help="Tokenise the corpus, show a batch, or train a tokenizer."
+    ).add_subparsers(required=True)
     parser = add_command(actions, "prepare", run_prepare)
     add_config(parser)
     parser.add_argument("--shard", type=_shard, metavar="I/N", help="do only share I of N, counted from 0")
@@ -23,11 +28,47 @@ def add_to(commands: Commands) -> None:
     add_config(parser)
     parser.add_argument("--step", type=at_least(1), default=1, metavar="N", help="counted from 1")
     parser.add_argument("--json", action="store_true", help="print the batch's arrays")
+    parser = add_command(actions, "tokenizer", run_tokenizer)
+    add_config(parser)
+    parser.add_argument("--out", "--output", required=True, metavar="DIR", help="new or empty")
+    parser.add_argument(
+        "--vocab-size", type=int, metavar="N", help="with the end token; model.vocab_size by default"
+    )
+    parser.add_argument(
+        "--sample-bytes",
+        type=at_least(1),
+        default=100_000_000,
+        metavar="N",
+        help="the most text to learn from; 100 MB by default",
+    )
 
 
 def run_prepare(args: argparse.Namespace) -> None:
     """Tokenise the corpus into the cache. `train` does this too when it has to."""
     print(prepare(config_of(args), args.shard))
+
+
+def run_tokenizer(args: argparse.Namespace) -> None:
+    """Train a byte-level BPE tokenizer on data.train."""
+    config, folder, size = config_of(args), as_path(args.out), 0
+    if (wanted := config.model.vocab_size if args.vocab_size is None else args.vocab_size) is None:
+        raise InputError("The tokenizer needs a size. Add one, as in --vocab-size 32768.")
+    check_destination(folder)
+
+    def texts() -> Iterator[str]:
+        nonlocal size
+        for text in training_texts(config.data, args.sample_bytes):
+            size += len(text.encode())
+            yield text
+
+    tokenizer = train_bpe(texts(), wanted)
+    with filling(folder):
+        tokenizer.save(folder)
+    print(f"Learnt {tokenizer.vocab_size:,} tokens from {size:,} bytes. Use data.tokenizer={folder}.")
+    if tokenizer.vocab_size < wanted:
+        print(
+            f"That text has too few distinct words for {wanted:,} tokens. Add text, or raise --sample-bytes."
+        )
 
 
 def run_show(args: argparse.Namespace) -> None:

@@ -1,7 +1,7 @@
 """From the `data` section to stored tokens, building whatever the cache lacks."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..common.errors import InputError
@@ -12,7 +12,8 @@ from .build import SourceFiles, characters, labels, tokenise
 from .cache import open_cached
 from .examples import Examples, examples_class
 from .examples.labelled import Labelled, choose_labels
-from .files import find_files
+from .files import find_files, plan_pieces
+from .readers import BATCH_CHARACTERS, read_batches
 from .tokenizer import ByteTokenizer, CharTokenizer, Tokenizer
 from .tokenizer_files import find_tokenizer
 from .tokens import EveryNth, Excerpt, Synthetic, Tokens
@@ -186,3 +187,21 @@ def _texts(data: DataConfig, key: str, kind: type[Examples] | None = None) -> di
         for source in sources
         if source.path != SYNTHETIC
     }
+
+
+def training_texts(data: DataConfig, most_bytes: int) -> Iterator[str]:
+    """A sample of `data.train`: as much from each source as from any other, taken from all over it."""
+    sources = sorted(_texts(data, "train").values(), key=lambda text: sum(file.size for file in text.files))
+    for done, text in enumerate(sources):  # The smallest first, so that others make up what it lacks.
+        share, pieces = most_bytes // (len(sources) - done), plan_pieces(text.files)
+        places = min(len(pieces), 1 + share // BATCH_CHARACTERS)
+        for place in range(places):
+            room = share // (places - place)
+            stretch = pieces[len(pieces) * place // places : len(pieces) * (place + 1) // places]
+            batches = (batch for piece in stretch for batch in read_batches(piece, text.source.field, int))
+            for passage in (passage for batch in batches for passage in batch):
+                taken = passage.text.encode()[:room]
+                yield taken.decode(errors="ignore")  # The cut may fall inside a character.
+                room, share, most_bytes = (left - len(taken) for left in (room, share, most_bytes))
+                if not room:
+                    break

@@ -1,3 +1,4 @@
+import os
 import pickle
 import subprocess
 
@@ -8,9 +9,10 @@ from tests.support import ROOT, TORCH_PYTHON
 
 @pytest.fixture(scope="session")
 def in_transformers(tmp_path_factory):
-    def ask(questions):
+    def ask(questions, script="in_transformers.py", older=False):
         (file := tmp_path_factory.mktemp("torch") / "exchange").write_bytes(pickle.dumps(questions))
-        subprocess.run([TORCH_PYTHON, ROOT / "tests/hub/in_transformers.py", file], check=True)
+        path = {"PYTHONPATH": str(TORCH_PYTHON.parent.parent / "transformers4")} if older else {}
+        subprocess.run([TORCH_PYTHON, ROOT / "tests/hub" / script, file], check=True, env=os.environ | path)
         return pickle.loads(file.read_bytes())
 
     return ask
