@@ -25,12 +25,13 @@ from ..journal import Damaged
 from ..journal.folder import ORBAX_MARKER
 from ..models.trees import path_names
 from ..runtime import hosts
+from . import orbax_s3
 from .checksums import Checksummer
 
 # These say nothing about the checkpoint, which may be read at the next try.
 _NOT_DAMAGE = re.compile(
     r"UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED|Out of memory"
-    r"|^(Permission|Connection\w*|Timeout|Http|Memory)Error"
+    r"|ExpiredToken|^(Permission|Connection\w*|Timeout|Http|Memory)Error"
 )
 
 
@@ -38,7 +39,8 @@ def start_writing(path: Path, tree: PyTree) -> Callable[[], None]:
     """Returns once this host's shards are in its memory, with a function that waits until they are stored."""
     make_folder(path)
     _mute_echoes()
-    saving = ocp.PyTreeCheckpointHandler().async_save(path, args=ocp.args.PyTreeSave(_nested(tree)))
+    arguments = ocp.args.PyTreeSave(_nested(tree), ocdbt_target_data_file_size=orbax_s3.prepare(path))
+    saving = ocp.PyTreeCheckpointHandler().async_save(path, args=arguments)
     with ThreadPoolExecutor(1) as thread:  # In a notebook this thread already runs an event loop.
         writes = jax.tree.leaves(thread.submit(asyncio.run, saving).result())
 
@@ -67,6 +69,7 @@ def read_checked[T](path: Path, checksums: dict[str, int], like: T, checksummer:
 
 def _read[T](path: Path, like: T) -> T:
     """The arrays that `like` describes, which may be only some, on their shardings. All hosts fail together."""
+    orbax_s3.prepare(path)
     wanted, arrays, problem = _nested(like), like, None
     arguments = ocp.args.PyTreeRestore(
         wanted, ocp.checkpoint_utils.construct_restore_args(wanted), partial_restore=True

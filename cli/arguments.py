@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from ..common.errors import InputError
+from ..common.paths import is_remote
 from ..configs import RunConfig, load_config
 from ..launch.snapshot import SNAPSHOT_CONFIG
 
@@ -49,7 +50,7 @@ def split_words(words: Sequence[str]) -> tuple[str, Sequence[str]]:
     """The config's name and its overrides."""
     if words and words[0] == SNAPSHOT_CONFIG and "MESHRUN_SNAPSHOT" in os.environ:
         return os.path.join(os.environ["MESHRUN_SNAPSHOT"], "config.yaml"), words[1:]
-    if words and ("=" not in words[0] or os.path.isfile(words[0]) or words[0].startswith("gs://")):
+    if words and ("=" not in words[0] or os.path.isfile(words[0]) or is_remote(words[0])):
         return words[0], words[1:]
     return "quickstart", words
 

@@ -1,4 +1,4 @@
-"""The few file operations that differ between a local disk and `gs://`."""
+"""The few file operations that differ between a local disk and a bucket."""
 
 import json
 import os
@@ -6,21 +6,36 @@ import tempfile
 from collections.abc import Iterable
 from typing import Any
 
-from etils.epath.backend import fsspec_backend
+from .errors import InputError
+from .paths import Path, file_system, is_remote
 
-from .paths import Path, is_remote
+_CONCURRENT_REQUESTS = 384  # A batch's rows are read at once.
 
 
 def fresh(path: Path) -> Path:
     """The same path, as it is now: gcsfs keeps listings for ever, while others write behind its back."""
     if is_remote(path):
-        fsspec_backend.fs(path).invalidate_cache()
+        file_system(path).invalidate_cache()
     return path
 
 
-def kvstore_spec(folder: Path) -> str | dict[str, Any]:
+def kvstore_spec(folder: Path) -> dict[str, Any]:
     """The folder, as TensorStore names it."""
-    return f"{folder}/" if is_remote(folder) else {"driver": "file", "path": f"{folder}/"}
+    if not is_remote(folder):
+        return {"driver": "file", "path": f"{folder}/"}
+    scheme, _, bucket, path = f"{folder}/".split("/", 3)
+    if scheme == "hf:":
+        raise InputError(
+            f"{folder}: hf:// is read-only. Set data.cache to a folder on a disk, gs:// or s3://."
+        )
+    if scheme == "s3:":
+        from . import s3_kvstore
+
+        spec, context = s3_kvstore.spec(bucket, path), s3_kvstore.resources()
+    else:
+        spec, context = {"driver": "gcs", "bucket": bucket, "path": path}, {}
+    concurrency = {f"{spec['driver']}_request_concurrency": {"limit": _CONCURRENT_REQUESTS}}
+    return spec | {"context": context | concurrency}
 
 
 def children(folder: Path) -> list[Path]:
@@ -49,7 +64,7 @@ def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
         with tempfile.NamedTemporaryFile() as file:
             file.writelines(chunks)
             file.flush()
-            fsspec_backend.fs(path).put_file(file.name, os.fspath(path))
+            file_system(path).put_file(file.name, os.fspath(path))
         return
     draft = path.parent / f".{path.name}.draft"
     try:
@@ -70,7 +85,7 @@ def write_json(path: Path, value: Any) -> None:
 def create_exclusively(path: Path, content: bytes) -> None:
     """Raises FileExistsError for all but one of those who try at once."""
     if is_remote(path):
-        fsspec_backend.fs(path).pipe_file(os.fspath(path), content, mode="create")
+        file_system(path).pipe_file(os.fspath(path), content, mode="create")
         return
     with open(path, "xb") as file:
         file.write(content)

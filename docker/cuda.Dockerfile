@@ -11,5 +11,5 @@ RUN apt-get update && apt-get install -y --no-install-recommends ibverbs-provide
     && rm -rf /var/lib/apt/lists/*
 COPY pyproject.toml constraints.txt /tmp/meshrun/
 RUN cd /tmp/meshrun && pip install --no-cache-dir uv && uv pip install --system --no-cache --compile-bytecode \
-    --requirement pyproject.toml --extra cuda --extra quantise --extra tensorboard --extra wandb \
+    --requirement pyproject.toml --extra cuda --extra quantise --extra s3 --extra tensorboard --extra wandb \
     --constraint constraints.txt

@@ -8,5 +8,5 @@ COPY pyproject.toml /tmp/meshrun/
 RUN cd /tmp/meshrun && python3 -m pip install --no-cache-dir uv \
     && python3 -m pip freeze | grep -E '^(jax|jaxlib)==' >constraints.txt \
     && python3 -m uv pip install --python "$(command -v python3)" --no-cache --compile-bytecode \
-       --requirement pyproject.toml --extra quantise --extra tensorboard --extra wandb \
+       --requirement pyproject.toml --extra quantise --extra s3 --extra tensorboard --extra wandb \
        --constraint constraints.txt

@@ -8,5 +8,5 @@ RUN apt-get update && apt-get install -y --no-install-recommends python3-venv &&
 ENV VIRTUAL_ENV=/opt/venv PATH=/opt/venv/bin:$PATH
 COPY pyproject.toml constraints.txt /tmp/meshrun/
 RUN cd /tmp/meshrun && pip install --no-cache-dir uv && uv pip install --no-cache --compile-bytecode \
-    --requirement pyproject.toml --extra quantise --extra tensorboard --extra wandb \
+    --requirement pyproject.toml --extra quantise --extra s3 --extra tensorboard --extra wandb \
     --constraint constraints.txt "jax[rocm7-local]"

@@ -4,5 +4,5 @@
 FROM python:3.12-slim
 COPY pyproject.toml constraints.txt /tmp/meshrun/
 RUN cd /tmp/meshrun && pip install --no-cache-dir uv && uv pip install --system --no-cache --compile-bytecode \
-    --requirement pyproject.toml --extra tpu --extra quantise --extra tensorboard --extra wandb \
+    --requirement pyproject.toml --extra tpu --extra quantise --extra s3 --extra tensorboard --extra wandb \
     --constraint constraints.txt

@@ -13,6 +13,7 @@ from ..common.storage import children, make_folder, write_atomically
 from .folder import RunFolder
 
 DEFAULT_SECRETS = ("HF_TOKEN", "WANDB_API_KEY")
+AWS_SECRETS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
 # What the other processes say when one is gone.
 _ECHO = re.compile(
@@ -31,7 +32,7 @@ class Fault(NamedTuple):
 def without_secrets(text: str, secrets: Mapping[str, str] | None = None) -> str:
     """A library's error may quote the token that it was refused with. By default, this process's secrets."""
     if secrets is None:
-        names = (*DEFAULT_SECRETS, *os.environ.get("MESHRUN_SECRETS", "").split())
+        names = (*DEFAULT_SECRETS, *AWS_SECRETS, *os.environ.get("MESHRUN_SECRETS", "").split())
         secrets = {name: os.environ[name] for name in names if os.environ.get(name)}
     for name, value in secrets.items():
         text = text.replace(value, f"${name}")

@@ -54,7 +54,7 @@ class TakenOver(InputError):
 
 
 class RunFolder:
-    """A run's folder, local or on `gs://`. It need not exist yet.
+    """A run's folder, local or in a bucket. It need not exist yet.
 
     A checkpoint counts only while it holds the marker, which is written last and deleted first.
     """

@@ -1,6 +1,6 @@
 """JSON Lines files that grow, also where nothing can be appended to.
 
-On `gs://`, lines bound for `metrics.jsonl` go to `metrics.segments/OFFSET`, where OFFSET is the place of the
+In a bucket, lines bound for `metrics.jsonl` go to `metrics.segments/OFFSET`, where OFFSET is the place of the
 segment's first byte in the whole file. Readers skip bytes that they already have, so a kill between merging
 the segments and deleting them repeats no line.
 """
@@ -84,7 +84,7 @@ class AppendedFile:
 
 
 class SegmentedFile:
-    """A file on `gs://`. A thread rewrites the newest segment each second, until that segment is full."""
+    """A file in a bucket. A thread rewrites the newest segment each second, until that segment is full."""
 
     def __init__(self, path: Path) -> None:
         self._path = path

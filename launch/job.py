@@ -19,7 +19,7 @@ class Job:
     """Those of `meshrun`, such as `train @snapshot run.steps=5`. No shell may interpret them."""
     snapshot: Snapshot
     run_dir: str
-    """Absolute, or `gs://`. Every host sees it."""
+    """Absolute, or in a bucket. Every host sees it."""
     name: str = "meshrun"
     """Lower-case letters, digits and hyphens, at most 30, starting with a letter: every scheduler takes that."""
     processes: int = 1

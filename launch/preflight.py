@@ -34,15 +34,20 @@ def check_paths(config: RunConfig, job: Job, launcher: Launcher) -> Iterator[str
         if not (launcher.hosts_see(path) or Path(path).is_relative_to(job.run_dir)):
             yield (
                 f"{key} is {path}, which the hosts cannot see unless you have put it there. "
-                "Use gs://, or a folder that they all mount."
+                "Use gs://, s3://, or a folder that they all mount."
             )
+    if "AWS_SESSION_TOKEN" in job.secrets:
+        yield (
+            "The hosts get this shell's temporary AWS keys, and lose the bucket when those expire. For a long job, "
+            "give the hosts a role, and leave the keys out of `secrets` in the site file."
+        )
     sources = {source.path for source in (*config.data.train_sources, *config.data.eval_sources)}
     if config.data.cache or sources <= {SYNTHETIC, STANDARD_LIBRARY}:
         return
     if not launcher.hosts_see(job.environment.get("XDG_CACHE_HOME") or str(user_cache())):
         yield (
             "data.cache is not set, so each host without a shared home tokenises all the data onto its own disk, "
-            "as does each that replaces one. Set it to gs:// or a folder that all mount, and run "
+            "as does each that replaces one. Set it to gs://, s3:// or a folder that all mount, and run "
             "`meshrun data prepare` first."
         )
 

@@ -13,6 +13,7 @@ from ..common.paths import as_path, is_remote
 from ..common.plugins import is_plugin_name
 from ..configs import RunConfig
 from ..configs.loading import config_from, read_tree
+from ..journal.faults import AWS_SECRETS
 from .job import Job, job_name
 from .launcher import Launcher
 from .receipts import COMPILED, compiled_name
@@ -21,6 +22,11 @@ from .site import Site, looks_secret
 from .snapshot import SNAPSHOT_CONFIG, take_snapshot
 
 _FORWARDED = re.compile(r"(JAX|XLA|LIBTPU)_\w+|TPU_SKIP_MDS_QUERY", re.ASCII)
+# Where each kind of storage is, for a config that names a path on it.
+_OF_A_PLACE = {
+    "s3://": ("AWS_REGION", "AWS_DEFAULT_REGION", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"),
+    "hf://": ("HF_ENDPOINT",),
+}
 _PATH_KEYS = ("model.init_from", "run.branch_from", "data.tokenizer", "data.chat_template", "data.cache")
 # Each launcher sees to the run folder, and the other is each host's own.
 _NOT_SHARED_INPUT = ("run.dir", "checkpoint.local_dir")
@@ -38,8 +44,13 @@ def make_job(
     tree = read_tree(name)
     config = config_from(tree, overrides)
     run_dir = str(as_path(config.run.dir))
-    forwarded = {key: value for key, value in sorted(os.environ.items()) if _FORWARDED.fullmatch(key)}
+    places = _places(config)
+    needed = {key for place in places for key in _OF_A_PLACE.get(place, ())}
+    forwarded = {k: v for k, v in sorted(os.environ.items()) if _FORWARDED.fullmatch(k) or k in needed}
     secret_names = [*site.secrets, *filter(looks_secret, forwarded)]
+    # Keys would override the hosts' own role, so a site that lists its secrets gets no others.
+    if "s3://" in places and "secrets" not in site.model_fields_set:
+        secret_names += AWS_SECRETS
     secrets = {key: os.environ[key] for key in secret_names if os.environ.get(key)}
     environment = {key: value for key, value in forwarded.items() if key not in secrets} | site.env
     derived = {COMPILED: compiled_name(run_dir)}
@@ -83,11 +94,16 @@ def smaller_sizes(config: RunConfig, launcher: Launcher, fewest: int, devices: i
     return tuple(sizes)
 
 
+def _places(config: RunConfig) -> set[str]:
+    return {text[: len("s3://")] for text in _texts(config.to_dict()) if is_remote(text)}
+
+
 def _extras(config: RunConfig) -> list[str]:
     needs = {
         "wandb": config.log.wandb,
         "tensorboard": config.log.tensorboard,
         "quantise": config.step.precision in ("fp8", "int8", "fp4"),
+        "s3": "s3://" in _places(config),
     }
     return [extra for extra, needed in needs.items() if needed]
 

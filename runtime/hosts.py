@@ -130,7 +130,7 @@ def check_shared(folder: RunFolder) -> None:
         elif not fresh(probe).exists():
             raise InputError(
                 f"run.dir: {folder.path} on {os.uname().nodename} is not the folder that the first host sees. "
-                "Use gs:// or a file system that all hosts mount."
+                "Use gs://, s3:// or a file system that all hosts mount."
             )
     barrier("probe seen")
     if is_leader():

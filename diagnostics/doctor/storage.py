@@ -9,13 +9,13 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 
 import numpy as np
-from etils.epath.backend import fsspec_backend
 
-from ...common.paths import Path, as_path, is_remote, user_cache
+from ...common.paths import Path, as_path, file_system, is_remote, user_cache
 from ...common.storage import children, fresh, make_folder, write_atomically
 from ...configs import RunConfig
 from ...configs.data import SYNTHETIC, DataConfig
 from ...corpus.files import find_files
+from ...corpus.remote import open_file
 from ...runtime import hosts
 
 _BYTES = 64 << 20
@@ -54,11 +54,11 @@ def warnings(config: RunConfig) -> list[str]:
 
 
 def _soft_delete(folder: Path) -> Iterator[str]:
-    if not is_remote(folder):
+    if not str(folder).startswith("gs://"):
         return
     bucket = f"gs://{str(folder).split('/')[2]}"
     try:
-        policy = fsspec_backend.fs(bucket).info(bucket).get("softDeletePolicy", {})
+        policy = file_system(bucket).info(bucket).get("softDeletePolicy", {})
     except Exception:  # A run needs no right to read its bucket's settings.
         return
     if seconds := int(policy.get("retentionDurationSeconds", 0)):
@@ -110,7 +110,7 @@ def _read_data(data: DataConfig) -> float | None:
 
 
 def _read(path: Path, most: int) -> bytes:
-    with path.open("rb") as file:
+    with open_file(str(path)) as file:
         if not is_remote(path) and hasattr(os, "posix_fadvise"):  # Or this would time the page cache.
             os.posix_fadvise(file.fileno(), 0, most, os.POSIX_FADV_DONTNEED)
         return file.read(most)

@@ -90,7 +90,7 @@ class Relay:
 
     def _missing(self, back_to: int, step: int, rows: list[Row]) -> list[Row]:
         has = self._tracker.rewind(back_to)
-        # On gs:// the journal's newest rows may not be readable yet.
+        # In a bucket the journal's newest rows may not be readable yet.
         stored = filter(None, map(parse_row, raw_lines(self._folder.metrics_path)))
         missing = {row["step"]: row for row in itertools.chain(stored, rows) if has < row["step"] <= step}
         return [missing[n] for n in sorted(missing)]

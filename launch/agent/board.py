@@ -19,10 +19,8 @@ import uuid
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
-from etils.epath.backend import fsspec_backend
-
 from ...common.errors import Exit, InputError
-from ...common.paths import as_path, is_remote
+from ...common.paths import as_path, file_system, is_remote
 from ...common.storage import children, fresh, make_folder, write_atomically
 from ..launcher import Progress
 
@@ -170,7 +168,7 @@ class Board:
         def read(seconds: float | None) -> Any:
             try:
                 if is_remote(path):  # One request. Opening the file takes three, and one is a dearer listing.
-                    return json.loads(_bucket().cat_file(str(path), timeout=seconds))
+                    return json.loads(file_system(path).cat_file(str(path), timeout=seconds))
                 # NFS trusts its cache of a folder for up to a minute, unless it is opened.
                 os.close(os.open(path.parent, os.O_RDONLY))
                 return json.loads(path.read_bytes())
@@ -184,7 +182,7 @@ class Board:
 
         def write(seconds: float | None) -> None:
             if is_remote(path):
-                _bucket().pipe_file(str(path), content, timeout=seconds)
+                file_system(path).pipe_file(str(path), content, timeout=seconds)
             else:
                 make_folder(path.parent)
                 write_atomically(path, [content])
@@ -202,7 +200,3 @@ class Board:
                     raise
                 time.sleep(self.poll_seconds)
                 seconds = min(2 * seconds, self._patience)  # The link may be slow, and not stalled.
-
-
-def _bucket() -> Any:
-    return fsspec_backend.fs("gs://")

@@ -74,7 +74,7 @@ class Kubernetes(Launcher[KubernetesSettings]):
         if not is_remote(job.run_dir) and not self.hosts_see(job.run_dir):
             warnings.append(
                 f"run.dir ({job.run_dir}) is on no volume: pods will not share it, and checkpoints will "
-                "vanish with them. Use gs://, or --volumes PATH=pvc:CLAIM."
+                "vanish with them. Use gs://, s3://, or --volumes PATH=pvc:CLAIM."
             )
         if any("rdma" in name for name in s.resources) and not (s.privileged or "IPC_LOCK" in s.capabilities):
             warnings.append("NCCL may be unable to lock memory for InfiniBand. Add --capabilities IPC_LOCK.")

@@ -57,7 +57,7 @@ class KubernetesSettings(Section):
     annotations: dict[str, str] = Field(default_factory=dict)
     """For each pod."""
     service_account: Text | None = None
-    """The pods' identity, for gs:// or a private registry."""
+    """The pods' identity, for a bucket or a private registry."""
     host_network: bool = False
     """Use the node's own network, which is faster between TPU slices."""
     capabilities: tuple[Text, ...] = ()

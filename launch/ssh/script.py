@@ -69,7 +69,7 @@ def ssh_script(
     """
     shared = not is_remote(job.run_dir)
     board = f"{shlex.quote(job.run_dir)}/agents"
-    unshared = f"{job.run_dir} is not the launching machine's folder. Use gs:// or storage that all mount."
+    unshared = f"{job.run_dir} is not the launching machine's folder. Use a bucket or a mount that all share."
     checks = [
         "hash tar setsid",
         *(
@@ -123,7 +123,9 @@ def _function(name: str, *pieces: str) -> str:
 def _path_check(key: str, path: str) -> str:
     """Only a warning, as the site's `setup` may yet mount it, and a run that resumes reads less."""
     before_any_glob = re.sub(r"(?s)[^/]*[*?\[].*", "", path)
-    warning = f"warning: {key} is {path}, which this host does not have. Use gs:// or storage that all mount."
+    warning = (
+        f"warning: {key} is {path}, which this host does not have. Use a bucket or a mount that all share."
+    )
     return f"test -e {shlex.quote(before_any_glob)} || printf '%s\\n' {shlex.quote(warning)}"
 
 

@@ -240,7 +240,7 @@ def test_an_image_has_every_extra_that_a_config_may_need(image):
     root = Path(__file__).parents[2]
     declared = tomllib.loads((root / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     extras = set(re.findall(r"--extra (\S+)", (root / f"docker/{image}.Dockerfile").read_text()))
-    assert {"quantise", "tensorboard", "wandb"} <= extras <= set(declared)
+    assert {"quantise", "s3", "tensorboard", "wandb"} <= extras <= set(declared)
 
 
 def test_a_secret_is_only_referred_to():

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from meshrun.cli.main import run
+from meshrun.journal.faults import without_secrets
 from meshrun.launch import LAUNCHERS, launcher_class
 from tests.support import TINY, write_chat_tokenizer
 
@@ -32,7 +33,8 @@ def launch(monkeypatch, capsys):
     for kind in LAUNCHERS:
         monkeypatch.setattr(launcher_class(kind), "render", render)
     monkeypatch.delenv("JAX_PLATFORMS")
-    monkeypatch.setattr("fsspec.filesystem", lambda *_, **__: pytest.fail("A dry run opened a bucket."))
+    for opener in ("fsspec.filesystem", "meshrun.common.s3.file_system"):
+        monkeypatch.setattr(opener, lambda *_, **__: pytest.fail("A dry run opened a bucket."))
     return launch
 
 
@@ -58,6 +60,30 @@ def test_plain_hosts_are_not_kept_on_their_cpus_in_silence(launch, monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     assert "JAX_PLATFORMS" in launch("ssh --hosts=ash", *TINY)
     assert launch("ssh --hosts=ash --cpu-devices=1", *TINY) == ""
+
+
+def test_hosts_get_what_s3_needs_only_if_the_config_names_it(launch, monkeypatch):
+    settings = {"AWS_REGION": "eu-north-1", "AWS_ENDPOINT_URL_S3": "http://storage.invalid"}
+    keys = {
+        "AWS_ACCESS_KEY_ID": "the-id",
+        "AWS_SECRET_ACCESS_KEY": "the-key",
+        "AWS_SESSION_TOKEN": "the-token",
+    }
+    for name, value in (settings | keys).items():
+        monkeypatch.setenv(name, value)
+
+    def shipped(*more):
+        said, job = launch("ssh --hosts=ash", *TINY, *more), launch.job
+        plain, secret = (
+            {k: given[k] for k in settings | keys if k in given} for given in (job.environment, job.secrets)
+        )
+        return plain, secret, b"s3fs" in job.snapshot.files["requirements.txt"], "expire" in said
+
+    assert shipped() == ({}, {}, False, False)
+    assert shipped("run.dir=s3://bucket/run") == (settings, keys, True, True)
+    Path("site.yaml").write_text("secrets: [HF_TOKEN]")
+    assert shipped("data.train=s3://bucket/*.txt", "--site=site.yaml") == (settings, {}, True, False)
+    assert without_secrets("refused the-token") == "refused $AWS_SESSION_TOKEN"
 
 
 def test_a_job_far_too_large_is_refused_with_the_planners_figures_and_a_layout_that_fits(launch, capsys):
