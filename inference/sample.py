@@ -9,6 +9,7 @@ from ..common.errors import InputError
 from ..common.process import library_call
 from ..corpus import Tokenizer
 from ..corpus.chat import Chat, stop_ids
+from ..corpus.chat.template import Refused
 from ..corpus.tokens import Ids
 from ..runtime import distributed
 from .source import open_model
@@ -58,6 +59,8 @@ def _as_a_turn(prompt: str, tokenizer: Tokenizer) -> Ids:
         raise InputError("A chat needs a chat template, and this model has none. Leave out --chat or `chat`.")
     try:
         text = Chat(tokenizer, template).render([{"role": "user", "content": prompt}], reply=True)
+    except Refused as objection:
+        raise InputError(f"The prompt meets {objection}. Change it, or leave out --chat or `chat`.") from None
     except ValueError as error:
         raise InputError(f"The prompt: {error}") from None
     return tokenizer.encode_chat([text])[0]

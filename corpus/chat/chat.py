@@ -160,11 +160,17 @@ class Chat:
         for turn in turns:
             if turn - 1 not in places:
                 continue
-            start, text = self._reply([*_exchange(messages, turn)], variables)
-            if not (tracers := [*TRACER.finditer(text, 0, start)]):
+            exchange, place = [*_exchange(messages, turn)], places[turn - 1]
+            if not self.template.attempt(exchange, variables):
                 continue
-            opening, reply, place = text[tracers[-1].end() : start], text[start:], places[turn - 1]
-            start = place + shared(opening, whole[place : place + len(opening)])
+            start, text = self._reply(exchange, variables)
+            reply, opening = text[start:], _after_tracer(text[:start])
+            if opening is not None and not whole.startswith(opening, place):
+                as_history = self.template.attempt([*exchange[:-1], _ANSWER, _QUESTION], variables)
+                opening = _after_tracer(as_history.partition(_PROBE)[0])
+            if opening is None or not whole.startswith(opening, place):
+                continue
+            start = place + len(opening)
             if whole.startswith(reply, start):
                 example.spans[turn] = start, start + len(reply)
             elif end := self._last_boundary(whole, start, places.get(turn + 1, start)):
@@ -174,6 +180,11 @@ class Chat:
     def _last_boundary(self, text: str, start: int, end: int) -> int:
         found = ((text.rfind(token, start, end), token) for token in self._boundaries.values())
         return max((place + len(token) for place, token in found if place >= 0), default=0)
+
+
+def _after_tracer(text: str) -> str | None:
+    *before, after = TRACER.split(text)
+    return after if before else None
 
 
 def _exchange(messages: Sequence[Message], turn: int) -> Iterator[Message]:

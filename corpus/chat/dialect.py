@@ -6,9 +6,9 @@ Given another, a template may fail, write nothing, or encode JSON twice. A spell
 import hashlib
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .messages import REASONING
 from .template import Message, Template
@@ -77,7 +77,7 @@ class Dialect:
         rest = {key: item for key, item in message.items() if key != "reasoning_content"}
         if self._reasoning_key:
             return rest | {self._reasoning_key: reasoning}
-        if "<think>" in self._template.source and "</think>" not in (content := message["content"] or ""):
+        if self._keeps_think_tags and "</think>" not in (content := message["content"] or ""):
             return rest | {"content": f"<think>\n{reasoning.strip()}\n</think>\n\n{content}"}
         return message
 
@@ -108,7 +108,7 @@ class Dialect:
         return self._template.attempt([_QUESTION, _spell(reply, spelling, 1)], SOME_TOOLS)
 
     @cached_property
-    def _tool_shapes(self) -> list[Any]:
+    def _tool_shapes(self) -> list[Callable[[Json], Json]]:
         texts = {f: self._template.attempt([_QUESTION], {"tools": [f(_TOOL)]}) for f in (wrapped, unwrapped)}
         return [shape for shape, text in texts.items() if _TOOL["name"] in text]
 
@@ -119,6 +119,13 @@ class Dialect:
             if "probe_value" in self._template.attempt([_QUESTION, reply], SOME_TOOLS):
                 return key
         return None
+
+    @cached_property
+    def _keeps_think_tags(self) -> bool:
+        """Whether its model reasons between these tags, and it leaves them in a reply's text."""
+        reply = {"role": "assistant", "content": "<think>probe_value</think>!"}
+        text = self._template.attempt([_QUESTION, reply], SOME_TOOLS)
+        return "<think>" in self._template.source and "probe_value" in text
 
     @cached_property
     def _takes_objects(self) -> bool:

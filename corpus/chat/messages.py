@@ -4,6 +4,7 @@ A message then has a `role` and a `content`. A reply may have `tool_calls`, `rea
 `weight` of 0 or 1. Other keys stay as they were, for the template.
 """
 
+import itertools
 import re
 from typing import Any
 
@@ -35,11 +36,16 @@ def holds_messages(value: Any) -> bool:
         return isinstance(value, list | dict)
     found = from_json(value)
     first = found[0] if isinstance(found, list) and found else found
-    return isinstance(first, dict) and _role_name(first.get("role") or first.get("from")) in _ROLE_OF
+    if not isinstance(first, dict) or first.keys().isdisjoint([*_TEXT, "tool_calls"]):
+        return False
+    return _role_name(first.get("role") or first.get("from")) in _ROLE_OF
 
 
 def read_messages(value: Any, field: str) -> list[Message]:
     value = from_json(value)
+    if isinstance(value, dict) and value and all(isinstance(each, list) for each in value.values()):
+        # `datasets` turns a sequence of objects into an object of lists.
+        value = [dict(zip(value, each, strict=True)) for each in itertools.zip_longest(*value.values())]
     listed = [*map(from_json, value)] if isinstance(value, list) else [value]
     if not all(isinstance(message, dict) for message in listed):
         raise ValueError(

@@ -28,6 +28,10 @@ TEMPLATE_SECONDS = 5
 _LARGEST_RESULT = 1 << 20
 
 
+class Refused(ValueError):
+    """The template says that it takes no such conversation."""
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
     """No time limit can end a single operation, such as `9 ** 9 ** 9`."""
 
@@ -94,6 +98,8 @@ class Template:
         with _in_time():
             try:
                 return self._compiled.render(variables, messages=messages, add_generation_prompt=reply)
+            except Refused:
+                raise
             except Exception as error:  # A template can raise anything.
                 raise ValueError(f"the chat template fails on it ({error!s:.200}). Change either.") from None
 
@@ -123,4 +129,4 @@ def _scratch(tree: nodes.Template) -> set[str]:
 
 
 def _refuse(message: str) -> NoReturn:
-    raise TemplateError(message)
+    raise Refused(f"the chat template's objection {str(message)!r:.120}")

@@ -39,7 +39,7 @@ def with_function(item: Json, **changes: Any) -> Json:
 
 def wrapped(item: Json) -> Json:
     if "function" in item:
-        return {"type": "function"} | item if "type" not in item else item
+        return item if "type" in item else {"type": "function"} | item
     outer = {"id": item["id"]} if "id" in item else {}
     inner = {key: value for key, value in item.items() if key not in ("id", "type")}
     return outer | {"type": "function", "function": inner}

@@ -23,14 +23,14 @@ _LEAD = re.compile(r"(?:\s|<[^<>]{1,40}>)*")
 class Lost(StrEnum):
     REPLY = "replies"
     CALL = "tool calls"
-    ARGUMENTS = "tool calls' arguments"
+    ARGUMENTS = "arguments"
     BESIDE_CALL = "texts beside tool calls"
-    REASONING = "replies' reasoning"
+    REASONING = "reasoning"
     SYSTEM = "system prompts"
     MESSAGE = "messages"
     RESULT = "tool results"
     TOOL = "tool definitions"
-    NAME = "speakers' names"
+    NAME = "names"
 
 
 def traced(text: str, number: int, place: int | None = None) -> str:

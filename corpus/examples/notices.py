@@ -9,6 +9,7 @@ from .base import counted
 
 _MOST_NAMES = 20
 _OTHERS = "..."
+_PARTS_OF = {Lost.ARGUMENTS: "tool calls", Lost.REASONING: "replies", Lost.NAME: "speakers"}
 _WAYS_OUT = {
     Lost.REASONING: "Set data.chat_template to one that keeps it",
     Lost.SYSTEM: "Move their text into the first user message, or set data.chat_template",
@@ -38,7 +39,9 @@ def add_counts(found: Counter[str], unused: Iterable[str], counts: Counter[str])
 def notices(counts: Counter[str]) -> Iterator[str]:
     for kind, number in counted(counts, "lost").items():
         way_out = _WAYS_OUT.get(Lost(kind), "Set data.chat_template to one that writes them")
-        yield f"The chat template left out {number:,} {kind}. {way_out}"
+        owners = _PARTS_OF.get(Lost(kind))
+        what = f"the {kind} of {number:,} {owners}" if owners else f"{number:,} {kind}"
+        yield f"The chat template left out {what}. {way_out}"
     yield from (sentence.format(counts[key]) for key, sentence in _SENTENCES.items() if counts[key])
     if counts["plain"] and counts["conversations"]:
         yield (

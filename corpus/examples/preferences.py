@@ -9,6 +9,7 @@ from ...configs.data import Source
 from ..chat.marking import Marked, shared
 from ..chat.messages import holds_messages
 from ..chat.template import Message
+from ..chat.tools import from_json
 from ..readers import Record
 from ..tokens import Ids
 from . import layouts
@@ -29,6 +30,7 @@ class Preferences(Conversations):
         return 2 * self._length
 
     def encode(self, record: Record, source: Source, counts: Counter[str]) -> Iterator[Ids]:
+        record = _from_openai(record)
         fields, found = Fields(record), Counter[str]()
         if not all(side in record for side in _SIDES):
             raise fields.lacks("'chosen' and 'rejected'", "such as {chosen: better, rejected: worse}")
@@ -93,6 +95,14 @@ class Preferences(Conversations):
             pair.append(earliest)
         found.update(findings)
         return pair
+
+
+def _from_openai(record: Record) -> Record:
+    """Its preference files keep the prompt's `messages` and `tools` under `input`."""
+    if "preferred_output" not in record or not isinstance(given := from_json(record.get("input")), dict):
+        return record
+    names = {"preferred_output": "chosen", "non_preferred_output": "rejected"}
+    return {names.get(name, name): value for name, value in record.items() if name != "input"} | given
 
 
 def _check_unasked(fields: Fields, found: Counter[str]) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from ..chat.chat import Chat, Rendered, Variables, stated_stop_ids
 from ..chat.marking import Marked
 from ..chat.messages import MEDIA
-from ..chat.template import Message
+from ..chat.template import Message, Refused
 from ..chat.tools import from_json, function_of, read_tools
 from ..chat.tracers import Lost, left_out
 from ..tokenizer import Tokenizer
@@ -58,7 +58,10 @@ class Renderer:
         if not allow_empty and any(_is_empty(messages[turn]) for turn in turns):
             raise Unusable("an empty reply")
 
-        examples = chat.examples(messages, turns, variables, self._length)
+        try:
+            examples = chat.examples(messages, turns, variables, self._length)
+        except Refused as objection:
+            raise Unusable(str(objection), "change the conversation, or data.chat_template") from None
         for example in examples:
             _check_stops(chat, example, found)
             lost = left_out(chat.template, messages[: max(example.spans) + 1], variables, example.spans)

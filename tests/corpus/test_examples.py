@@ -128,7 +128,6 @@ def test_what_is_truncated_or_dropped_is_counted(keys):
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        (said("a"), "the conversation has no assistant turn"),
         (
             {"messages": [{"role": "robot", "content": "a"}]},
             "message 1 of 'messages' has the unknown role 'robot'",
