@@ -32,7 +32,7 @@ class RunSection(Section):
     """Where the run lives and how long it goes on."""
 
     dir: Text = "runs/default"
-    """The run folder, local or `gs://`. If it already holds a run, that run resumes."""
+    """The run folder, local, `gs://` or `s3://`. If it already holds a run, that run resumes."""
     seed: Annotated[Count, Field(lt=2**32)] = 0
     """Decides the initial weights, the order of the data and dropout."""
     steps: Annotated[Size, Field(le=MOST_STEPS)] = DEFAULT_STEPS

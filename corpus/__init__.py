@@ -2,7 +2,7 @@
 
 from .sources import Corpus, Prepared, load_tokenizer, open_corpus, open_eval, prepare, with_labels
 from .tokenizer import Tokenizer
-from .tokenizer_files import load_saved_tokenizer
+from .tokenizer.files import load_saved_tokenizer
 from .tokens import Tokens
 
 __all__ = [

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from stat import S_ISREG
 from typing import NamedTuple
 
-from ..common.errors import InputError, reason_of
+from ..common.errors import InputError, RunError, reason_of
 from ..common.paths import as_path, is_remote
 from ..common.run_files import without_run_files
 from ..configs.data import STANDARD_LIBRARY, TOKEN_FORMATS, Source
@@ -61,6 +61,8 @@ def find_files(source: Source, key: str, select: Select | None = None) -> Listin
     path, left_out = str(as_path(source.path)), defaultdict[str, list[str]](list)
     try:
         files = _walk_remote(path, left_out) if is_remote(path) else _walk(path, left_out)
+    except ConnectionError as error:  # A restart may get through.
+        raise RunError(f"{key}: cannot list {path}: {error}.") from None
     except OSError as error:
         raise InputError(
             f"{key}: cannot list {error.filename or path}: {reason_of(error)}. Check the path and its permissions."

@@ -1,4 +1,4 @@
-"""What must be known of a source before it can be tokenised: its characters, or its classes."""
+"""What must be known of a source before it can be tokenised: its characters or classes, or a sample."""
 
 import sys
 from collections import Counter
@@ -18,6 +18,8 @@ from .files import File, Piece, Span, plan_pieces
 from .readers import Advance, Passage, bad_record, read_documents, read_records
 from .tokenizer import code_points
 from .tokens import digest_of
+
+SAMPLED_STRETCH = 1 << 20
 
 
 def labels(source: Source, files: Sequence[File], cache: Path) -> list[str | int]:
@@ -52,6 +54,21 @@ def characters(source: Source, files: Sequence[File], cache: Path) -> str:
         return "".join(map(chr, np.flatnonzero(seen)))
 
     return _remembered("characters", scan, source, files, cache)
+
+
+def sample_texts(source: Source, files: Sequence[File], most_bytes: int) -> Iterator[str]:
+    """Taken from all over the source."""
+    pieces = plan_pieces(files)
+    places = min(len(pieces), 1 + most_bytes // SAMPLED_STRETCH)
+    for place in range(places):
+        room = most_bytes // (places - place)
+        stretch = pieces[len(pieces) * place // places : len(pieces) * (place + 1) // places]
+        for text in (text for piece in stretch for span in piece for text in texts(span, source)):
+            taken = text.encode()[:room]
+            yield taken.decode(errors="ignore")  # The cut may fall inside a character.
+            room, most_bytes = room - len(taken), most_bytes - len(taken)
+            if not room:
+                break
 
 
 def texts(span: Span, source: Source, advance: Advance = lambda _: None) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ..common.errors import InputError
@@ -13,11 +13,11 @@ from .cache.in_place import TokensInPlace
 from .examples import Examples, examples_class
 from .examples.labelled import Labelled, choose_labels
 from .opening import OpenSource, Stored, files_read
-from .scans import characters, labels
+from .scans import characters, labels, sample_texts
 from .tokenizer import ByteTokenizer, CharTokenizer, Tokenizer
-from .tokenizer_files import find_tokenizer
+from .tokenizer.files import find_tokenizer
+from .tokenizer.vocabulary import fitting_tokenizer
 from .tokens import EveryNth, Excerpt, Synthetic, Tokens
-from .vocabulary import fitting_tokenizer
 
 SYNTHETIC_TRAIN_TOKENS = 1 << 40
 SYNTHETIC_EVAL_BATCHES = 4
@@ -208,7 +208,10 @@ class _Sources:
                 f"{way_out}."
             )
         if self.examples:
-            self._reports[label] = f"{label}: {self.examples.report(tokens.counts)}."
+            try:
+                self._reports[label] = f"{label}: {self.examples.report(tokens.counts)}."
+            except InputError as error:
+                raise InputError(f"data.{key}: {label}: {error}") from None
         return self._part(tokens, evaluating)
 
     def _whole(self, text: OpenSource, key: str) -> Stored:
@@ -258,3 +261,12 @@ def _texts(data: DataConfig, key: str, kind: type[Examples] | None = None) -> di
         for source in sources
         if source.path != SYNTHETIC
     }
+
+
+def training_texts(data: DataConfig, most_bytes: int) -> Iterator[str]:
+    """A sample of `data.train`: as much from each source as from any other."""
+    sources = sorted(_texts(data, "train").values(), key=lambda text: sum(file.size for file in text.files))
+    for done, source in enumerate(sources):  # The smallest first, so that others make up what it lacks.
+        for text in sample_texts(source.source, source.files, most_bytes // (len(sources) - done)):
+            most_bytes -= len(text.encode())
+            yield text

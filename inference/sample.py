@@ -9,6 +9,7 @@ from ..common.errors import InputError
 from ..common.process import library_call
 from ..corpus import Tokenizer
 from ..corpus.chat import Chat, stop_ids
+from ..corpus.chat.template import Refused
 from ..corpus.tokens import Ids
 from ..runtime import distributed
 from .source import open_model
@@ -39,6 +40,10 @@ def sample(
         raise InputError(f"model.family={config.model.family} does not generate text. Use `meshrun eval`.")
     tokens = _as_a_turn(prompt, tokenizer) if chat else tokenizer.encode(prompt)
     tokens = tokens if len(tokens) else np.array([tokenizer.eos_id])
+    if (largest := int(tokens.max())) >= (config.model.vocab_size or tokenizer.vocab_size):
+        raise InputError(
+            f"The prompt holds {tokenizer.token(largest)}, which this model has no row for. Leave it out."
+        )
     distributed.join()
 
     from ..models.trees import overlaid
@@ -58,6 +63,8 @@ def _as_a_turn(prompt: str, tokenizer: Tokenizer) -> Ids:
         raise InputError("A chat needs a chat template, and this model has none. Leave out --chat or `chat`.")
     try:
         text = Chat(tokenizer, template).render([{"role": "user", "content": prompt}], reply=True)
+    except Refused as objection:
+        raise InputError(f"The prompt meets {objection}. Change it, or leave out --chat or `chat`.") from None
     except ValueError as error:
         raise InputError(f"The prompt: {error}") from None
     return tokenizer.encode_chat([text])[0]

@@ -1,5 +1,6 @@
 """All that the config and the files decide before JAX is needed: the data, and whether to resume."""
 
+import contextlib
 from dataclasses import dataclass
 
 from ..checkpointing.info import (
@@ -15,10 +16,11 @@ from ..common.paths import as_path
 from ..configs import RunConfig
 from ..configs.families.classifier import ClassifierConfig
 from ..corpus import Corpus, Tokenizer, load_saved_tokenizer, load_tokenizer, open_corpus, with_labels
+from ..corpus.tokenizer.files import is_as_written
 from ..journal import Damaged, RunFolder
 from ..journal.trackers import check_trackers
 from .length import Length, with_length
-from .past import corpus_after, refusal
+from .past import corpus_after, refusal, seen_by, with_pins
 from .record import source_digest
 
 
@@ -61,15 +63,16 @@ def plan_run(config: RunConfig) -> RunPlan:
 def data_of(config: RunConfig) -> tuple[RunConfig, Corpus]:
     """The data as `train` would see it, with nothing written to the run folder."""
     origin = _origin(config, folder := RunFolder(config.run.dir))
-    same_kind = origin and origin.config.data.tokenizer == config.data.tokenizer == "chars"
-    tokenizer = load_saved_tokenizer(origin.folder.path) if origin and same_kind else None
+    tokenizer, resuming = None, bool(origin and origin.folder.path == folder.path)
+    with contextlib.suppress(InputError):  # What could not go on from that run may still be shown.
+        tokenizer = origin and _tokenizer_of(origin, config)
     config = _with_derived_keys(config, origin)
-    corpus, resuming = open_corpus(config, tokenizer), bool(origin and origin.folder.path == folder.path)
+    corpus = open_corpus(config, tokenizer, seen_by(origin, config) if origin and resuming else None)
     return with_length(config, corpus, origin, resuming)[0], corpus
 
 
 def _with_derived_keys(config: RunConfig, origin: CheckpointInfo | None) -> RunConfig:
-    config = _with_recorded_skips(config, origin)
+    config = with_pins(_with_recorded_skips(config, origin), origin)
     if not origin:
         return with_labels(config)
     model, then = config.model, origin.config.model
@@ -126,6 +129,6 @@ def _tokenizer_of(origin: CheckpointInfo, config: RunConfig) -> Tokenizer:
     same_name = (name, config.data.eos_token) == (then.tokenizer, then.eos_token) and not as_path(
         name
     ).exists()
-    if not same_name and load_tokenizer(config.data).fingerprint != saved.fingerprint:
+    if not (same_name or is_as_written(saved, config.data) or load_tokenizer(config.data) == saved):
         raise refusal(origin, f"data.tokenizer ({name}) is not the tokenizer that it was trained with")
     return saved

@@ -18,6 +18,7 @@ from ..journal.lines import Row
 from ..journal.lock import RunLock
 from ..runtime import distributed, hosts
 from ..runtime.environment import require_accelerators
+from .past import check_hosts_agree
 from .plan import plan_run
 
 if TYPE_CHECKING:
@@ -83,6 +84,7 @@ def train_since(
                 if plan.kept != plan.folder.checkpoint_steps():  # The job before this one was still saving.
                     plan = dataclasses.replace(plan_run(config), folder=plan.folder)
         hosts.check_shared(plan.folder)
+        check_hosts_agree(plan.corpus)
 
         from .trainer import Trainer
 

@@ -65,7 +65,8 @@ class Examples(ABC):
     def whole(self, file: File, record: Record, source: Source) -> Record:
         if file.format == "text":
             raise ValueError(
-                f"task.name={self.config.task.name} reads records. Use .jsonl or .parquet files."
+                f"task.name={self.config.task.name} reads records. Use JSON, CSV, Parquet or Arrow files, "
+                "or set the source's `format`."
             )
         return record
 

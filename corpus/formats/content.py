@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from ...common.errors import InputError, reason_of
+from ...common.errors import InputError, RunError, reason_of
 from ...configs.data import FORMATS, TOKEN_FORMATS
 from ..files import File, Span
 from ..remote import open_file
@@ -144,6 +144,8 @@ def opened(file: File) -> Iterator[Content]:
     try:
         with open_file(file.path) as raw:
             yield Content(file, raw)
+    except ConnectionError as error:  # A restart may get through.
+        raise RunError(f"{file.path}: {error}.") from None
     except (OSError, UnicodeError) as error:
         raise InputError(
             f"{file.path}: cannot be read ({reason_of(error)}). Replace it or leave it out."

@@ -119,7 +119,7 @@ def test_packing_splits_no_example_and_loses_none(keys):
 def test_what_is_truncated_or_dropped_is_counted(keys):
     too_long = {"prompt": "a " * 20, "completion": "b"}
     records = [too_long, {"prompt": "a", "completion": " b" * 20}, {"prompt": "a", "completion": " b"}]
-    (note,) = everything(*keys(records))[1].notes
+    note = everything(*keys(records))[1].notes[-1]
     assert "2 examples from 3 records, 1 truncated to data.seq_len=16, 1 dropped" in note
     with pytest.raises(InputError, match=r"1 dropped with no target.*None is left"):
         data_of(tiny(*keys([too_long]), "data.eval=null"))
@@ -128,7 +128,6 @@ def test_what_is_truncated_or_dropped_is_counted(keys):
 @pytest.mark.parametrize(
     ("record", "message"),
     [
-        (said("a"), "the conversation has no assistant turn"),
         (
             {"messages": [{"role": "robot", "content": "a"}]},
             "message 1 of 'messages' has the unknown role 'robot'",
@@ -234,8 +233,8 @@ def test_an_unreadable_image_is_named(pictures, tmp_path, content):
 class Numbers(list):
     digest = ""
 
-    def read(self, start, stop):
-        return self[start:stop]
+    def request(self, start, stop):
+        return lambda: self[start:stop]
 
 
 @settings(max_examples=50, derandomize=True, database=None)

@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from meshrun.common.errors import InputError
-from meshrun.corpus import build, load_saved_tokenizer, load_tokenizer
+from meshrun.corpus import load_saved_tokenizer, load_tokenizer
 from tests.corpus.samples import DOCUMENTS, jsonl, library_tokenizer, word_tokenizer, write
 
 WORDS = ["<unk>", "<s>", "</s>", "a", "b", "<stop>"]
@@ -44,7 +44,7 @@ def test_chars_come_from_every_training_source_and_are_scanned_once(data, monkey
     assert (tokenizer.vocab_size, tokenizer.eos_id) == (6, 4)
     assert tokenizer.encode("abc😀z").tolist() == [0, 1, 2, 3, 5]
     assert tokenizer.decode([3, 99, 0]) == "😀a"
-    monkeypatch.delattr(build, "read_batches")
+    monkeypatch.delattr("meshrun.corpus.scans.read_documents")
     assert load_tokenizer(config) == tokenizer
 
 
@@ -94,7 +94,12 @@ def test_where_the_end_token_comes_from(data):
     for name, content, eos_id in [
         ("config.json", {"eos_token_id": [5, 2]}, 5),
         ("special_tokens_map.json", {"eos_token": {"content": "<s>"}}, 1),
-        ("tokenizer_config.json", {"eos_token": "b", "chat_template": "{{ messages }}"}, 4),
+        ("tokenizer_config.json", {"eos_token": "b"}, 1),
+        (
+            "tokenizer_config.json",
+            {"eos_token": "b", "added_tokens_decoder": {}, "chat_template": "{{ messages }}"},
+            4,
+        ),
     ]:
         write(f"words/{name}", json.dumps(content))
         assert load_tokenizer(data(tokenizer="words")).eos_id == eos_id

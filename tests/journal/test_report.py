@@ -297,7 +297,7 @@ def test_smoothing_is_a_trailing_mean_that_outlives_a_huge_spike():
         ("a/metrics.jsonl", "metrics.jsonl holds no run"),
         ("other", "is not a run's config"),
         ("damaged", "Cannot read .*damaged"),
-        ("s3://bucket/a", "local paths and gs:// only"),
+        ("az://container/a", "gs://"),
         ("a --out a/metrics.jsonl", "does not end in .html"),
         ("a --out a/config.yaml/page.html", "cannot write .* Name a file in a writable folder"),
         ("a --out folder.html", "it is a folder"),

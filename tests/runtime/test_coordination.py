@@ -5,7 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from meshrun.configs import RunError
 from meshrun.runtime import devices, hosts
+from meshrun.trainer.past import check_hosts_agree
 from tests.support import ROOT
 
 
@@ -25,6 +27,16 @@ def test_a_hosts_traffic_does_not_grow_with_the_job_nor_the_keys_with_the_run(be
             kept = [job.run(lambda: [bench.save() for _ in range(16)]) and job.keys() for _ in range(3)]
             assert kept[0] == kept[2]
     assert all(large < 1.2 * small for small, large in zip(*costs, strict=True))
+
+
+def test_a_host_that_finds_other_data_is_named_to_all(bench):
+    def check():
+        corpus = SimpleNamespace(train={"a": SimpleNamespace(digest=hosts.number() == 2)}, eval={})
+        with pytest.raises(RunError, match=r"\(process 2\) finds other data"):
+            check_hosts_agree(corpus)
+
+    with bench.simulated_job(3) as job:
+        job.run(check)
 
 
 def test_all_hear_the_same_answer(bench):
