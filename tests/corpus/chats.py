@@ -60,7 +60,7 @@ def read(records, template=FULL, *keys, file="a.jsonl"):
         if cell % KINDS == FIRST:
             examples.append([])
         examples[-1].append(cell)
-    return [_as_text(cells, corpus.tokenizer) for cells in examples], "\n".join(corpus.notes)
+    return [_as_text(cells, corpus.tokenizer) for cells in examples], corpus.notes[-1]
 
 
 def _as_text(cells, tokenizer):

@@ -70,8 +70,8 @@ def test_samplers_draw_from_the_right_distribution(sampler, weights):
 
 
 class InMemory(list):
-    def read(self, start, stop):
-        return np.array(self[start:stop])
+    def request(self, start, stop):
+        return lambda: np.array(self[start:stop])
 
 
 def test_evaluation_weighs_a_ragged_last_batch_by_its_tokens():
