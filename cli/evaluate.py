@@ -7,6 +7,7 @@ from ..inference.source import open_model
 from ..runtime import distributed, hosts
 from ..runtime.console import say
 from ..runtime.environment import simulate_cpu_devices
+from ..trainer.past import seen_by
 from .arguments import Commands, add_command, add_model
 
 
@@ -24,7 +25,7 @@ def run(args: argparse.Namespace) -> None:
         raise InputError(f"{args.model} has no evaluation data. Add data.eval=PATH to the command.")
     distributed.join()
     with hosts.leader_first("data"):
-        corpus = open_eval(config, tokenizer)
+        corpus = open_eval(config, tokenizer, info and seen_by(info, config))
 
     from ..inference.load import load_weights, model_here
     from ..trainer.evaluate import evaluate

@@ -49,7 +49,7 @@ class Builder:
 
     def __init__(self, source: Source, cache: Path, tokenizer: Tokenizer, examples: Examples | None) -> None:
         self._source, self._tokenizer, self._examples = source, tokenizer, examples
-        self.made_for = made_for(tokenizer, examples)
+        self.made_for, self.notes = made_for(tokenizer, examples), list[str]()
         key = digest_of(unpinned(source.anchored().path), how_it_is_read(source), self.made_for)
         self.store = Store(cache / f"v{FORMAT}-{key}")
         # Rows that join examples are made last, so that they don't depend on how the records were divided.
@@ -80,8 +80,20 @@ class Builder:
         if not self.store.get("tokenizer_config.json")[0]:
             with self.store.blamed("write to"):
                 self._tokenizer.save(self.store.folder)
-        self.store.put(INDEX, index)
+        self._replace_index(index, files)
         return CachedTokens(self.store, index, rebuildable=True)
+
+    def _replace_index(self, index: dict[str, Any], files: Sequence[File]) -> None:
+        """Each version stays under a name of its own, as its text may have been archived."""
+        paths, (last,) = [digest_of(unpinned(file.path))[:12] for file in files], self.store.get(INDEX)
+        (kept,) = self.store.get(name := f"index-{last and last['files']}.json")
+        if gone := kept and {*kept["paths"]} - {*paths}:
+            self.notes.append(
+                f"{len(gone):,} file(s) of its last preparation are gone, and left out. To train on that as it was, "
+                f"name {self.store.folder / name}."
+            )
+        self.store.put(f"index-{index['files']}.json", index | {"paths": paths})
+        self.store.put(INDEX, index)
 
     def _write(self, piece: Piece, advance: Advance) -> None:
         keys = [(file_key(span.file), span.start, span.stop) for span in piece]

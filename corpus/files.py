@@ -15,7 +15,7 @@ _FORMAT_OF = {
     **dict.fromkeys([".parquet", ".pq"], "parquet"),
     **dict.fromkeys([".arrow", ".arrows", ".feather"], "arrow"),
     **dict.fromkeys([".array_record", ".arrayrecord"], "arrayrecord"),
-    **{".json": "json", ".csv": "csv", ".tsv": "tsv", ".npy": "npy"},
+    **{".json": "json", ".csv": "csv", ".tsv": "tsv", ".tab": "tsv", ".npy": "npy"},
 }
 
 

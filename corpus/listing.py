@@ -1,7 +1,9 @@
 """Which files a source's path stands for, and which it leaves out."""
 
+import contextlib
 import fnmatch
 import glob
+import json
 import os
 import re
 import sysconfig
@@ -15,8 +17,9 @@ from ..common.paths import as_path, is_remote
 from ..common.run_files import without_run_files
 from ..configs.data import STANDARD_LIBRARY, TOKEN_FORMATS, Source
 from .files import File
+from .formats.content import opened
 from .formats.plugins import describe_source
-from .remote import match_remote
+from .remote import match_remote, open_file
 
 CACHE_FOLDER = re.compile(r"v\d+-[0-9a-f]{32}")
 _HIDDEN, _SCRATCH, _CACHE = "hidden", "a tool's own folder", "a token cache"
@@ -28,6 +31,7 @@ _NEVER_DATA = {
 }
 _BESIDE_SHARDS = re.compile(
     r"(readme|licen[cs]e|citation|changelog|requirements)(\.(md|txt|rst))?|(dataset_infos?|state|features)\.json"
+    r"|metadata\.(json|csv)"
     r"|cache-[0-9a-f]+(_\d+_of_\d+)?\.arrow",
     re.IGNORECASE,
 )
@@ -69,6 +73,10 @@ def find_files(source: Source, key: str, select: Select | None = None) -> Listin
         ) from None
     ours = {path, *without_run_files([file.path for file in files])}
     files = sorted(file._replace(known_format=source.format) for file in files if file.path in ours)
+    if (
+        not files and not is_remote(path) and os.path.exists(f"{path}.idx")
+    ):  # Megatron names a pair by its prefix.
+        return find_files(source.model_copy(update={"path": f"{path}.bin"}), key, select)
     if not files:
         raise NoFiles(key, path, left_out)
     files = _with_indexes(files, source)
@@ -78,11 +86,11 @@ def find_files(source: Source, key: str, select: Select | None = None) -> Listin
     elif select:
         files = select(files)
     for file in files:
-        if not file.size and (file.compression or file.format not in ("text", "jsonl")):
+        if not file.size and (file.compression or file.format not in ("text", "jsonl", "json")):
             raise InputError(
                 f"{file.path}: the file is empty, as after a failed copy. Replace it or leave it out."
             )
-        if not file.size and file.format == "jsonl":
+        if not file.size and file.format != "text":
             left_out["empty"].append(file.path)
     return Listing(files, [*_notes(left_out, _root(path)), *_doubts(files, _root(path))])
 
@@ -200,15 +208,18 @@ def _without_strays(files: list[File], left_out: LeftOut, select: Select | None,
         files = without(
             reason, lambda file, p=pattern: re.fullmatch(p, os.path.basename(file.path), re.IGNORECASE)
         )
-    if has_shards := any(map(_is_shard, files)):
-        files = without("not data", lambda file: _BESIDE_SHARDS.fullmatch(os.path.basename(file.path)))
+    files = without("not in the state.json beside it", _is_stale(files))
+    is_shard = _is_shard if select else _shards_among(files)
+    has_shards = any(is_shard(file) and not is_about_the_data(file) for file in files)
+    files = without("not data", lambda file: is_about_the_data(file) and (has_shards or is_shard(file)))
     if select:
         chosen = set(select(files))
         return without("not what the task reads", lambda file: file not in chosen)
     if not has_shards:
         return files
+    prose = () if any(file.known_format for file in files) else _PROSE
     shards = without(
-        reason := "of no known format", lambda file: not _is_shard(file) and file.suffix not in _PROSE
+        reason := "of no known format", lambda file: not is_shard(file) and file.suffix not in prose
     )
     if len(strays := left_out[reason]) > max(len(shards), _MOST_STRAYS):
         raise InputError(
@@ -216,6 +227,36 @@ def _without_strays(files: list[File], left_out: LeftOut, select: Select | None,
             "To read every file as a document, set the source's `format` to text; for the records alone, use a glob."
         )
     return shards
+
+
+def is_about_the_data(file: File) -> bool:
+    return bool(_BESIDE_SHARDS.fullmatch(os.path.basename(file.path)))
+
+
+def _is_stale(files: list[File]) -> Callable[[File], bool]:
+    """`datasets` saves over a folder, and leaves the shards of the last save that it has no use for."""
+    current = {}
+    for state in (file for file in files if file.path.endswith("/state.json")):
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError), open_file(state.path) as stream:
+            current[os.path.dirname(state.path)] = {
+                each["filename"] for each in json.load(stream)["_data_files"]
+            }
+
+    def is_stale(file: File) -> bool:
+        folder, name = os.path.split(file.path)
+        return file.suffix == ".arrow" and name not in current.get(folder, {name})
+
+    return is_stale
+
+
+def _shards_among(files: list[File]) -> Callable[[File], bool]:
+    """Where no name tells, the largest file without a suffix speaks for those like it."""
+    bare = [file for file in files if not file.suffix and file.size and not is_about_the_data(file)]
+    if bare and len(bare) < len(files) and not any(map(_is_shard, files)):
+        with opened(max(bare, key=lambda file: file.size)) as content:
+            if content.file.format != "text":
+                return lambda file: not file.suffix
+    return _is_shard
 
 
 def _is_shard(file: File) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -16,12 +17,15 @@ from .cache.packs import FORMAT, INDEX, CachedTokens
 from .cache.store import Store
 from .examples.base import Examples
 from .files import File
-from .listing import CACHE_FOLDER, NoFiles, Select, find_files, named
+from .formats.records import REMARK
+from .listing import CACHE_FOLDER, NoFiles, Select, find_files, is_about_the_data, named
 from .readers import FILES_OF
 from .tokenizer import Tokenizer
 from .tokens import Tokens
 
 type Stored = CachedTokens | Format1Tokens | TokensInPlace
+
+_AN_INDEX = re.compile(r"index(-[0-9a-f]{32})?\.json")
 
 
 class OpenSource:
@@ -60,9 +64,15 @@ class OpenSource:
                 return self._checked(*finished[0], tokenizer, examples)
             if finished:
                 raise InputError(f"{self._key}: name one of the caches {named(error.caches)}.") from None
-            if (archived := builder.finished(None)) is None:
+            if (archived := self._archived(builder)) is None:
                 raise
-            self.notes.append(f"No file matches any more, so its tokens in {builder.store.folder} are used.")
+            return archived
+        only_strays = all(map(is_about_the_data, files)) and files[0].path != self.source.anchored().path
+        if (
+            only_strays
+            and builder.finished(files) is None
+            and (archived := self._archived(builder)) is not None
+        ):
             return archived
         if not examples and self._can_stay_in_place():
             tokens = TokensInPlace(files, vocab_size)
@@ -74,7 +84,12 @@ class OpenSource:
         if first and is_read_alike(first[1], files, self.source):
             return first[0]
         self.built = True
-        return builder.build(files, shard)
+        built = builder.build(files, shard)
+        self.notes += builder.notes
+        return built
+
+    def has_format2(self, tokenizer: Tokenizer, examples: Examples | None) -> bool:
+        return Builder(self.source, self.cache, tokenizer, examples).finished(None) is not None
 
     def as_first_released(
         self, tokenizer: Tokenizer, examples: Examples | None, fits: Callable[[Tokens], bool]
@@ -98,9 +113,17 @@ class OpenSource:
             if twins
             else []
         )
-        if skipped := tokens.counts["rows above a header, or repeating it"]:
-            said.append(f"Left out {skipped:,} row(s) above a header, or repeating it.")
-        return [*self.notes, *said]
+        counted = (
+            f"{n:,} {name.removeprefix(REMARK)}."
+            for name, n in tokens.counts.items()
+            if name.startswith(REMARK)
+        )
+        return [*self.notes, *said, *counted]
+
+    def _archived(self, builder: Builder) -> CachedTokens | None:
+        if (tokens := builder.finished(None)) is not None:
+            self.notes = [f"No file matches any more, so its tokens in {builder.store.folder} are used."]
+        return tokens
 
     @functools.cached_property
     def _as_cache(self) -> tuple[Store, dict[str, Any]] | None:
@@ -120,10 +143,11 @@ class OpenSource:
         where = f"{self._key}: the cache {store.folder}"
         if index["format"] == 1:
             tokens = Format1Tokens(store, index)
-            if bool(examples) != bool(tokens.counts) or len(tokens) % (examples.width if examples else 1):
+            if examples or tokens.counts:
                 raise InputError(
-                    f"{where} was made for another task or data.seq_len. Use those, or its source."
+                    f"{where} has format 1, which can be a source only of plain text. Name its files."
                 )
+            tokens.check_sample()
             self.notes.append(
                 "A cache of format 1 doesn't name its tokenizer: data.tokenizer must be the same."
             )
@@ -165,7 +189,9 @@ def files_read(tokens: Stored) -> str:
 
 def _cache_at(path: str) -> tuple[Store, dict[str, Any]] | None:
     with contextlib.suppress(InputError):  # Listing it will tell what is wrong.
-        (index,) = (store := Store(as_path(path))).get(INDEX)
+        place = as_path(path)
+        folder, name = (place.parent, place.name) if _AN_INDEX.fullmatch(place.name) else (place, INDEX)
+        (index,) = (store := Store(folder)).get(name)
         if isinstance(index, dict) and {"format", "digest", "dtype"} <= index.keys():
             return store, index
     return None

@@ -1,7 +1,7 @@
 """A span of a file, in any format, as records or as documents."""
 
 import contextlib
-import json
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
@@ -16,7 +16,7 @@ from .formats.array_records import read_array_record
 from .formats.columnar import read_columnar
 from .formats.content import Content, opened
 from .formats.json_files import read_lines, read_whole
-from .formats.records import MISSING, Record, Records, lookup, renamed, text_in
+from .formats.records import MISSING, REMARK, Record, Records, lookup, renamed, text_in
 from .formats.spreadsheets import read_table
 from .formats.text import Passage, read_text
 from .formats.token_files import Tokenised, read_tokens
@@ -24,7 +24,7 @@ from .formats.token_files import Tokenised, read_tokens
 __all__ = ["Passage", "Record", "bad_record", "read_documents", "read_records", "text_in"]
 
 FILES_OF = "files of "
-_IDS, _MASK = "input_ids", "attention_mask"
+_IDS, _MASK, _LABELS = "input_ids", "attention_mask", "labels"
 # By these, the header of a table is told from a title above it.
 _USUAL_COLUMNS = (
     "messages",
@@ -44,8 +44,8 @@ type Advance = Callable[[int], object]
 
 def read_documents(span: Span, source: Source, counts: Counter[str], advance: Advance) -> Iterator[Document]:
     field = source.field
-    only = () if source.columns else (field, _IDS, _MASK) if field == "text" else (field, _MASK)
-    with _reading(span, counts, advance) as (content, file, paced):
+    only = () if source.columns else (field, _MASK, _LABELS, *[_IDS] * (field == "text"))
+    with _reading(span, source.field, counts, advance) as (content, file, paced):
         if content and file.format in ("text", *TOKEN_FORMATS):
             if field != "text" or source.columns:
                 raise InputError(
@@ -56,7 +56,7 @@ def read_documents(span: Span, source: Source, counts: Counter[str], advance: Ad
             return
         for place, record in paced(_records(content, span, source, only, counts)):
             try:
-                yield _document(renamed(record, source.columns) if source.columns else record, field)
+                yield _document(renamed(record, source.columns) if source.columns else record, field, counts)
             except ValueError as error:
                 raise bad_record(file, place, str(error)) from None
 
@@ -66,7 +66,7 @@ def read_records(
 ) -> Iterator[tuple[File, int, Record]]:
     """Each with its place, for `bad_record`. A file of no format of records is one record, of its bytes."""
     nested = {field: field for field in (source.field, source.label_field) if "." in field}
-    with _reading(span, counts, advance) as (content, file, paced):
+    with _reading(span, source.field, counts, advance) as (content, file, paced):
         if content and file.format in ("text", *TOKEN_FORMATS):
             content.raw.seek(0)
             if not span.start:
@@ -91,7 +91,7 @@ def bad_record(file: File, place: int, problem: str) -> InputError:
 
 @contextlib.contextmanager
 def _reading(
-    span: Span, counts: Counter[str], advance: Advance
+    span: Span, field: str, counts: Counter[str], advance: Advance
 ) -> Iterator[tuple[Content | None, File, Callable[[Iterator[Any]], Iterator[Any]]]]:
     done = span.start
 
@@ -104,7 +104,11 @@ def _reading(
                 done = position
             yield item
 
-    with contextlib.nullcontext() if span.file.format == plugins.SOURCE else opened(span.file) as content:
+    with (
+        contextlib.nullcontext()
+        if span.file.format == plugins.SOURCE
+        else opened(span.file, field) as content
+    ):
         file = content.file if content else span.file
         counts[FILES_OF + file.format] += not span.start
         yield content, file, paced
@@ -132,18 +136,30 @@ def _records(
             return plugins.read_with(span, source.field)
 
 
-def _document(record: Record, field: str) -> Document:
+def _document(record: Record, field: str, counts: Counter[str]) -> Document:
     if field == "text" and field not in record and _IDS in record:
         field = _IDS
     value = lookup(record, field)
-    if field == _IDS and isinstance(
-        value, str | int
-    ):  # A table has only texts, and a tf.Example no list of one.
-        value = json.loads(value) if isinstance(value, str) else [value]
-    if not isinstance(value, list) or (value and not isinstance(value[0], int)):
+    if field != "text":  # A tf.Example has no list of one.
+        value = [value] if field == _IDS and isinstance(value, int) else _listed(value)
+    if field != _IDS and (not isinstance(value, list) or (value and not isinstance(value[0], int))):
+        counts[f"{REMARK}empty text(s) left out"] += value == ""
         return Passage(text_in(record, field))
-    if (ids := np.array(value)).size and (ids.dtype.kind != "i" or ids.min() < 0):
-        raise ValueError(f"field {field!r} holds other things than token ids. Fix the record.")
-    if isinstance(mask := record.get(_MASK), list) and len(mask) == len(ids):
-        ids = ids[np.array(mask, bool)]
-    return Tokenised(ids, is_document=True)
+    ids = np.array(value)
+    if ids.ndim != 1 or (ids.size and (ids.dtype.kind != "i" or ids.min() < 0)):
+        raise ValueError(f"field {field!r} holds other things than token ids: {value!r:.40}. Fix the record.")
+    mask = _listed(record.get(_MASK))
+    kept = (
+        np.array(mask, bool) if isinstance(mask, list) and len(mask) == len(ids) else np.ones(len(ids), bool)
+    )
+    if isinstance(labels := _listed(record.get(_LABELS)), list) and len(labels) == len(ids):
+        counts[f"{REMARK}record(s) trained whole, though their `labels` mask tokens"] += (
+            -100 in np.array(labels)[kept]
+        )
+    return Tokenised(ids[kept], is_document=True)
+
+
+def _listed(value: Any) -> Any:
+    """A table's cell holds numbers as Python prints a list, or NumPy an array."""
+    is_list = isinstance(value, str) and re.fullmatch(r"\[\s*+(-?\d++[,\s]*+)++\]", value)
+    return [*map(int, re.findall(r"-?\d+", value))] if is_list else value

@@ -82,9 +82,11 @@ def open_corpus(
     return _Sources(config, tokenizer, ["train", "eval"], seen).all()
 
 
-def open_eval(config: RunConfig, tokenizer: Tokenizer | None = None) -> Corpus:
+def open_eval(
+    config: RunConfig, tokenizer: Tokenizer | None = None, seen: Mapping[str, str] | None = None
+) -> Corpus:
     """The evaluation sets alone. The training files are needed only if `data.eval` is a fraction of them."""
-    sources = _Sources(config, tokenizer, ["train" if config.data.held_out else "eval"])
+    sources = _Sources(config, tokenizer, ["train" if config.data.held_out else "eval"], seen)
     return sources.corpus({}, sources.eval())
 
 
@@ -124,7 +126,7 @@ class _Sources:
         needed: Sequence[str],
         seen: Mapping[str, str] | None = None,
     ) -> None:
-        self._data, self._seen, kind = config.data, seen, examples_class(config)
+        self._data, kind = config.data, examples_class(config)
         self.texts = {key: _texts(config.data, key, kind) for key in needed}
         self.tokenizer = fitting_tokenizer(
             config, tokenizer, lambda: load_tokenizer(config.data), has_text=any(self.texts.values())
@@ -134,6 +136,7 @@ class _Sources:
         self._vocab_size = config.model.vocab_size or self.tokenizer.vocab_size
         self._opened: dict[OpenSource, Stored] = {}
         self._reports: dict[str, str] = {}
+        self._keep_format1(seen or {})
 
     def all(self) -> Corpus:
         # Evaluation sets are small, so a fault in one shows before hours go into the training set.
@@ -198,7 +201,10 @@ class _Sources:
         if not (text := self.texts[key].get(label)):
             seed = f"{'eval' if evaluating else 'train'} {label}"
             return Synthetic(seed, synthetic_length, self._vocab_size, self.tokenizer.eos_id)
-        tokens = self._whole(text, key)
+        while isinstance(
+            tokens := self.stored(text), list
+        ):  # Another job has found a pack damaged meanwhile.
+            pass
         if tokens.largest >= self._vocab_size:
             way_out = "Name the tokenizer that made it in data.tokenizer, and check the source's `format`"
             if tokens.largest < self.tokenizer.vocab_size:
@@ -214,25 +220,23 @@ class _Sources:
                 raise InputError(f"data.{key}: {label}: {error}") from None
         return self._part(tokens, evaluating)
 
-    def _whole(self, text: OpenSource, key: str) -> Stored:
-        def first_released(fits: Callable[[Tokens], bool]) -> bool:
+    def _keep_format1(self, seen: Mapping[str, str]) -> None:
+        """A run that began on caches of format 1 stays on them, as its files may now be read differently."""
+
+        def keep(text: OpenSource, fits: Callable[[Tokens], bool]) -> None:
             if (found := text.as_first_released(self.tokenizer, self.examples, fits)) is not None:
                 self._opened[text] = found
-            return found is not None
 
-        if (
-            key == "train"
-            and text not in self._opened
-            and (digest := (self._seen or {}).get(text.source.label))
-        ):
-            first_released(lambda tokens: self._part(tokens, evaluating=False).digest == digest)
-        try:
-            while isinstance(self.stored(text), list):  # Another job has found a pack damaged meanwhile.
-                pass
-        except InputError:
-            if key == "train" or self._seen is None or not first_released(lambda _: True):
-                raise
-        return self._opened[text]
+        train = self.texts.get("train", {})
+        for label in (label for label in train if label in seen):
+            keep(train[label], lambda tokens, digest=seen[label]: self._part(tokens, False).digest == digest)
+        others = [
+            *(text for label, text in train.items() if label not in seen),
+            *self.texts.get("eval", {}).values(),
+        ]
+        for text in others if self._opened else ():
+            if not text.has_format2(self.tokenizer, self.examples):
+                keep(text, lambda _: True)
 
     def _part(self, tokens: Tokens, evaluating: bool) -> Tokens:
         if not (share := self._data.held_out):

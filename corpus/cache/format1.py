@@ -45,6 +45,13 @@ class Format1Tokens(Tokens):
         with store.blamed("read"):
             self._array: Any = ts.open(spec, open=True).result() if len(self) else None
 
+    def check_sample(self) -> None:
+        """Its index doesn't have the largest id."""
+        starts = np.linspace(0, len(self), 32, endpoint=False, dtype=np.int64).tolist()
+        self.largest = max(
+            int(wait().max(initial=0)) for wait in [self.request(at, at + 4096) for at in starts]
+        )
+
     def __len__(self) -> int:
         return int(self._starts[-1])
 
@@ -116,7 +123,7 @@ def _files(path: str, cache: Path) -> list[File]:
         found = {file for file, parts in unnamed if not any(part.startswith(".") for part in parts)}
     else:
         matches = [path] if os.path.exists(path) else glob.glob(path, recursive=True)
-        below = (glob.glob(f"{glob.escape(match)}/**", recursive=True) or [match] for match in matches)
+        below = ([match, *glob.glob(f"{glob.escape(match)}/**", recursive=True)] for match in matches)
         found = {local_file(each) for paths in below for each in paths if os.path.isfile(each)}
     cached = re.compile(re.escape(str(cache)) + r"/v\d+-[0-9a-f]{32}/")
     files = sorted(file for file in found if not cached.match(file.path))

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -45,6 +46,8 @@ def class_folder(file: File) -> str:
 
 def label_in(record: Record, source: Source) -> str | int:
     label = record.get(source.label_field)
+    if number := re.fullmatch(r"(0|[1-9]\d{0,8})(\.0)?", str(label)):  # As a table, or pandas, has it.
+        return int(number[1])
     if label == "" or not isinstance(label, str | int):
         raise ValueError(
             f"field {source.label_field!r} holds {label!r:.40}, not a class's name or number. "

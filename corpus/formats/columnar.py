@@ -1,13 +1,14 @@
 """Parquet, and Arrow's files and streams, which `datasets` saves."""
 
 import itertools
+import json
 from collections.abc import Collection, Iterable
 from typing import Any
 
 from ...common.errors import InputError
 from ..files import Span
 from .content import Content
-from .records import Records, no_field
+from .records import Record, Records, no_field
 
 _ROWS_AT_ONCE = 128
 
@@ -18,7 +19,7 @@ def read_columnar(content: Content, span: Span, only: Collection[str]) -> Record
 
     try:
         yield from (_parquet if content.file.format == "parquet" else _arrow)(content, span, only)
-    except pyarrow.ArrowException as error:
+    except (pyarrow.ArrowException, json.JSONDecodeError) as error:
         raise OSError(error) from None
 
 
@@ -64,4 +65,38 @@ def _columns(content: Content, present: list[str], only: Collection[str]) -> lis
 
 
 def _rows(batches: Iterable[Any], before: int) -> Records:
-    return enumerate(itertools.chain.from_iterable(batch.to_pylist() for batch in batches), before + 1)
+    return enumerate(itertools.chain.from_iterable(map(_as_python, batches)), before + 1)
+
+
+def _as_python(batch: Any) -> list[Record]:
+    import pyarrow
+
+    kind = pyarrow.struct(batch.schema)
+    if "[ns" in str(kind):  # Python's times have no nanoseconds.
+        batch = batch.cast(pyarrow.schema(_without_nanoseconds(kind)))
+    rows = batch.to_pylist()
+    return [_json_decoded(row, kind) for row in rows] if "arrow.json" in str(kind) else rows
+
+
+def _without_nanoseconds(kind: Any) -> Any:
+    import pyarrow
+
+    if "[ns" not in str(kind):
+        return kind
+    if pyarrow.types.is_struct(kind):
+        return pyarrow.struct([field.with_type(_without_nanoseconds(field.type)) for field in kind])
+    return (
+        pyarrow.large_list(_without_nanoseconds(kind.value_type))
+        if hasattr(kind, "value_type")
+        else pyarrow.int64()
+    )
+
+
+def _json_decoded(value: Any, kind: Any) -> Any:
+    """`datasets` stores a field whose type varies as JSON text."""
+    if isinstance(value, dict):
+        return {name: _json_decoded(each, kind.field(name).type) for name, each in value.items()}
+    if isinstance(value, list) and hasattr(kind, "value_type"):
+        return [_json_decoded(each, kind.value_type) for each in value]
+    is_json = getattr(kind, "extension_name", "") == "arrow.json"
+    return json.loads(value) if is_json and isinstance(value, str) else value

@@ -25,7 +25,7 @@ _BINARY_RECORDS = {
 }
 _BINARY = "binary, not text. If it holds token ids, set the source's `format` to uint16 or uint32"
 _NOT_TEXT = {
-    rb"(?s).{257}ustar": "a tar archive. Unpack it",
+    rb"(?s).{257}ustar(  )?\x00": "a tar archive. Unpack it",
     rb"PK\x03\x04": "a zip archive or an office file. Unpack it, or save it as CSV",
     rb"\xfd7zXZ|7z\xbc\xaf|\x04\x22\x4d\x18|Rar!\x1a": "packed. Only .gz, .zst and .bz2 are unpacked: unpack it",
     rb"%PDF-": "a PDF. Extract its text",
@@ -37,7 +37,7 @@ _POINTER = re.compile(rb"version https://git-lfs\.|/annex/objects/")
 class Content:
     """`file.format` is what it has proved to be."""
 
-    def __init__(self, file: File, raw: IO[bytes]) -> None:
+    def __init__(self, file: File, raw: IO[bytes], field: str) -> None:
         self.file, self.raw, self._stated = file, raw, bool(file.known_format)
         self._compression, self._encoding = None, "utf-8"
         self.head = raw.read(_HEAD_BYTES)
@@ -47,15 +47,14 @@ class Content:
             )
         if file.format in TOKEN_FORMATS or file.format not in FORMATS:
             return
-        self._compression = (
-            _first_match(_COMPRESSION, self.head) or (b"\0" in self.head and file.compression) or None
-        )
+        binary = b"\0" in self.head and not _first_match(_BINARY_RECORDS, self.head)
+        self._compression = _first_match(_COMPRESSION, self.head) or (binary and file.compression) or None
         if self._compression:
             self.head = self.whole().read(_HEAD_BYTES)
         if self.head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) and file.format != "arrow":
             self._encoding = json.detect_encoding(self.head)
             self.head = self.head[: _HEAD_BYTES - 4].decode(self._encoding, "replace").encode()
-        self.file = file._replace(known_format=file.known_format or self._format())
+        self.file = file._replace(known_format=file.known_format or self._format(field))
 
     def whole(self) -> IO[bytes]:
         """Unpacked and in UTF-8, from the beginning."""
@@ -107,21 +106,32 @@ class Content:
             position -= len(block)
         return InputError(f"{self.file.path}, line {line}: {problem}")
 
-    def _format(self) -> str:
+    def _format(self, field: str) -> str:
         if not self._compression and (binary := _first_match(_BINARY_RECORDS, self.head)):
             return binary
         named, start = self.file.format, self.head.removeprefix(codecs.BOM_UTF8).lstrip()
-        if named not in ("text", "json", "jsonl") or not start.startswith((b"{", b"[")):
-            return "jsonl" if named == "json" else named
-        if start.startswith(b"["):
-            return named if named == "text" else "json"
-        lines = iter(functools.partial(self.whole().readline, MAX_RECORD_BYTES), b"")
-        first = next(line for each in lines if (line := each.removeprefix(codecs.BOM_UTF8).strip()))
-        with contextlib.suppress(ValueError, RecursionError):
-            if json.loads(first) and named != "json":
-                return "jsonl"
-            return "text" if named == "text" else "jsonl" if any(map(bytes.strip, lines)) else "json"
-        return "json" if named == "json" or (named == "jsonl" and first == b"{") else named
+        if named not in ("text", "json", "jsonl"):
+            return named
+        if start.startswith(b"{"):
+            return self._json_format(named)
+        if named != "text":
+            return "json" if start.startswith(b"[") else "jsonl"
+        if re.match(rb'\[\s*{\s*"', start) and self.file.suffix in ("", ".txt"):
+            return "json"
+        header = re.match(rb'[\w" .-]{0,40}([,;\t])([\w" .-]{0,40}\1)*[\w" .-]{0,40}(?=\r?\n.*\1)', start)
+        return "csv" if header and field.encode() in header[0].replace(b'"', b"").split(header[1]) else "text"
+
+    def _json_format(self, named: str) -> str:
+        raw = iter(functools.partial(self.whole().readline, MAX_RECORD_BYTES), b"")
+        lines = (line for each in raw if (line := each.removeprefix(codecs.BOM_UTF8).strip()))
+        first, second = next(lines), next(lines, b"")
+        try:
+            is_record = bool(json.loads(first))
+        except (ValueError, RecursionError):
+            return "json" if named == "jsonl" and first == b"{" else named
+        if named == "json":
+            return "jsonl" if second else "json"
+        return "jsonl" if is_record and second[:1] in b"{" else named
 
 
 class _Borrowed(io.RawIOBase):
@@ -140,10 +150,10 @@ class _Borrowed(io.RawIOBase):
 
 
 @contextlib.contextmanager
-def opened(file: File) -> Iterator[Content]:
+def opened(file: File, field: str = "text") -> Iterator[Content]:
     try:
         with open_file(file.path) as raw:
-            yield Content(file, raw)
+            yield Content(file, raw, field)
     except ConnectionError as error:  # A restart may get through.
         raise RunError(f"{file.path}: {error}.") from None
     except (OSError, UnicodeError) as error:

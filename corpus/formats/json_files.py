@@ -56,19 +56,36 @@ def read_whole(content: Content, span: Span, field: str) -> Records:
         return
     content.require_text()
     values = [*_values(content)]
-    if len(values) == 1:
-        (value,) = values
-        wrapped = [value[key] for key in _WRAPPERS if key in value] if isinstance(value, dict) else [value]
-        if (
-            len(wrapped) == 1
-            and isinstance(wrapped[0], list)
-            and not (isinstance(value, dict) and field in value)
-        ):
-            values = [{field: each} if isinstance(each, str) else each for each in wrapped[0]]
+    values = _unwrapped(values[0], field) if len(values) == 1 else values
     for number, record in enumerate(values, 1):
         if not isinstance(record, dict):
             raise InputError(f"{content.file.path}, record {number}: {_NO_OBJECT}")
         yield number, record
+
+
+def _unwrapped(value: Any, field: str) -> list[Any]:
+    """The records in a file's one value."""
+    match value:
+        case list():
+            return [{field: each} if isinstance(each, str) else each for each in value]
+        case {"columns": list(names), "data": list(rows)} if all(isinstance(row, list) for row in rows):
+            return [dict(zip(map(str, names), row, strict=False)) for row in rows]
+        case dict() if value and all(
+            isinstance(column, dict) and "".join(column).isdecimal() for column in value.values()
+        ):
+            # As pandas writes a table by default.
+            return [
+                {name: column.get(row) for name, column in value.items()}
+                for row in next(iter(value.values()))
+            ]
+        case dict() if field not in value:
+            if len(keys := [key for key in _WRAPPERS if isinstance(value.get(key), list)]) == 1:
+                shared = {key: each for key, each in value.items() if key != keys[0]}
+                return [
+                    shared | each if isinstance(each, dict) else each
+                    for each in _unwrapped(value[keys[0]], field)
+                ]
+    return [value]
 
 
 def _values(content: Content) -> Iterator[Any]:

@@ -8,6 +8,7 @@ MAX_RECORD_BYTES = 16 << 20
 TOO_LONG = (
     f"the record is longer than the limit of {MAX_RECORD_BYTES >> 20} MiB. Split it, or use a text file."
 )
+REMARK = "remark: "  # Counts under this are shown to the user.
 MISSING: Any = object()
 
 type Record = dict[str, Any]
@@ -60,7 +61,8 @@ def text_in(record: Record, field: str) -> str:
 
 def no_field(field: str, present: Iterable[str]) -> str:
     return (
-        f"no field {field!r} (present: {_names(present)}). Name the text's field: {{path: ..., field: NAME}}."
+        f"no field {field!r} (present: {_names(present)}). Name the text's field, as in "
+        "{path: ..., field: NAME}, or read whole files with `format: text`."
     )
 
 

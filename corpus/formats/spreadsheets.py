@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator
 from ...common.errors import InputError
 from ..files import Span
 from .content import Content
-from .records import MAX_RECORD_BYTES, TOO_LONG, Records
+from .records import MAX_RECORD_BYTES, REMARK, TOO_LONG, Records
 
 _DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs"}
 _NONE = "\x1f"  # With one column, whatever delimiter a cell holds is text.
@@ -30,17 +30,18 @@ def read_table(content: Content, span: Span, wanted: Collection[str], counts: Co
     above, delimiter = _layout(content, wanted)
     _, header = next(itertools.islice(_rows(content, delimiter), above, None), (0, []))
     spaced = bool(header[1:]) and all(name.startswith(" ") for name in header[1:])
-    rows = itertools.islice(_rows(content, delimiter, spaced), above, None)
+    rows = (delimiter == "\t" and _unquoted_rows(content)) or _rows(content, delimiter, spaced)
+    rows = itertools.islice(rows, above, None)
     _, header = next(rows, (0, []))
     names = [name.strip() for name in header]
     recased = {name.lower(): name for name in wanted if name not in names}
     names = [recased.get(name.lower(), name) for name in names]
     if twice := [name for name in wanted if names.count(name) > 1]:
         raise InputError(f"{content.file.path}: two columns are named {twice[0]!r}. Rename one.")
-    counts["rows above a header, or repeating it"] += above
+    counts[f"{REMARK}row(s) above a header left out"] += above
     for line, row in rows:
         if row == header and len(names) > 1:
-            counts["rows above a header, or repeating it"] += 1
+            counts[f"{REMARK}repeat(s) of a header left out"] += 1
         elif any(row[len(names) :]) or any(name in wanted for name in names[len(row) :]):
             raise InputError(
                 f"{content.file.path}, line {line}: {len(row)} cells under a header of {len(names)}, read with "
@@ -54,24 +55,41 @@ def _layout(content: Content, wanted: Collection[str]) -> tuple[int, str]:
     """How many rows lie above the header, and the delimiter."""
     if stated := re.match(rb"(?:\xef\xbb\xbf)?sep=([,;\t])\r?\n", content.head):
         return 1, stated[1].decode()
-    headers, first_rows = [], []
+    headers, first_rows, names = [], [], {*map(str.lower, wanted)}
     for delimiter in _DELIMITERS:
+        rows: list[list[str]] = []
         with contextlib.suppress(_Malformed):
-            for above, (_, row) in enumerate(
-                itertools.islice(_rows(content, delimiter), _ROWS_ABOVE_THE_HEADER)
+            rows.extend(row for _, row in itertools.islice(_rows(content, delimiter), _ROWS_ABOVE_THE_HEADER))
+        filled = [sum(map(bool, map(str.strip, row))) for row in rows]
+        first_rows += [(False, 0, -len(row), delimiter) for row in rows[:1]]
+        for above, row in enumerate(rows):
+            # A title has fewer cells than the header. A record may hold any word.
+            if (
+                names & {cell.strip().lower() for cell in row}
+                and max(filled[:above], default=0) < filled[above]
             ):
-                first_rows += [] if above else [(0, -len(row), delimiter)]
-                if {cell.strip().lower() for cell in row} & {*map(str.lower, wanted)}:
-                    headers.append((above, -len(row), delimiter))
-                    break
+                headers.append((len(row) == 1, above, -len(row), delimiter))
     # Without a known name the first row is the header, and the message will list its names.
-    (above, width, delimiter), *others = sorted(headers or first_rows) or [(0, -1, _NONE)]
-    if rivals := [other for row, cells, other in others if headers and row == above and cells < -1]:
+    (alone, above, width, delimiter), *others = sorted(headers or first_rows) or [(True, 0, -1, _NONE)]
+    if rivals := [other[-1] for other in others if headers and not alone and other[:2] == (False, above)]:
         raise InputError(
             f"{content.file.path}: its header can be read with {_DELIMITERS[delimiter]} or with "
             f"{_DELIMITERS[rivals[0]]}. Add a first line such as `sep={delimiter}`."
         )
     return above, delimiter if width < -1 else _NONE
+
+
+def _unquoted_rows(content: Content) -> Iterator[tuple[int, list[str]]] | None:
+    """Many programs write no quoting. Then all lines have as many tabs, and a quote is text unless it wraps a cell."""
+    tabs = (line.count("\t") for line in _lines(content) if line.strip())
+    if len([*itertools.islice(itertools.groupby(tabs), 2)]) > 1:
+        return None
+
+    def cell(text: str) -> str:
+        return text[1:-1].replace('""', '"') if re.fullmatch('"(?:[^"]|"")*+"', text) else text
+
+    lines = enumerate(_lines(content), 1)
+    return ((number, [*map(cell, line.rstrip("\n").split("\t"))]) for number, line in lines if line.strip())
 
 
 class _Malformed(InputError):

@@ -3,6 +3,7 @@ import hashlib
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -17,7 +18,7 @@ import tensorstore as ts
 
 from meshrun.common.errors import InputError
 from meshrun.configs import RunConfig
-from meshrun.corpus import build, cache, files, load_tokenizer, open_corpus, prepare
+from meshrun.corpus import build, cache, files, load_tokenizer, open_corpus, open_eval, prepare
 from meshrun.corpus.cache.packs import SHARD_TOKENS
 from meshrun.trainer.past import corpus_after
 from tests.corpus.samples import DOCUMENTS, byte_stream, jsonl, run_on, word_tokenizer, write
@@ -243,11 +244,27 @@ def as_first_released(folder, config):
     return shutil.copytree(STORED, f"cache/v1-{hashlib.sha256(json.dumps(about).encode()).hexdigest()[:32]}")
 
 
-def test_a_cache_of_format_1_serves_files_that_are_read_as_they_were(data, stream, opened_files):
-    write("d/a.jsonl", jsonl(["First document."]))
-    write("d/b.txt", "Zweites Stück.")
+@pytest.mark.parametrize("path", ["d", "d/*.jsonl", "d/a.jsonl"])
+def test_a_cache_of_format_1_serves_files_that_are_read_as_they_were(path, data, stream, opened_files):
+    write("d/a.jsonl", jsonl(["First document.", "Zweites Stück."]))
     as_first_released("d", data())
-    assert (stream("d"), opened_files) == (byte_stream("First document.", "Zweites Stück."), [])
+    assert (stream(path), opened_files) == (byte_stream("First document.", "Zweites Stück."), [])
+
+
+def test_a_cache_of_format_1_is_checked_as_a_source(data):
+    with pytest.raises(InputError, match="holds the id 255, but the model has 2 tokens"):
+        only_source(data(train=str(STORED), tokenizer=word_tokenizer(["a", "</s>"])))
+
+
+def test_archiving_the_text_never_costs_its_tokens(stream, notes):
+    write("d/README.md", "about")
+    write("d/a.jsonl", jsonl(["first"]))
+    stream("d")
+    os.remove("d/a.jsonl")
+    assert stream("d") == byte_stream("first")
+    write("d/b.jsonl", jsonl(["second"]))
+    earlier = re.search(r"1 file\(s\) of its last preparation are gone.* name (\S+)\.", notes("d"))[1]
+    assert (stream("d"), stream(earlier)) == (byte_stream("second"), byte_stream("first"))
 
 
 @pytest.mark.parametrize("held_out", [None, 0.2])
@@ -264,6 +281,8 @@ def test_a_run_begun_on_files_that_are_now_read_differently_keeps_its_cache(held
     assert stream("d") == byte_stream("First document.")
     corpus = corpus_after(config, None, origin, resuming=True)
     assert (corpus.train["d"].digest, "may read these files differently" in corpus.notes[0]) == (digest, True)
+    if held_out:
+        assert open_eval(config, None, {"d": digest}).eval["d"].digest == corpus.eval["d"].digest
     shutil.rmtree(folder)
     with pytest.raises(InputError, match=r"its cache is gone.*run\.branch_from=run and a new run\.dir"):
         corpus_after(config, None, origin, resuming=True)

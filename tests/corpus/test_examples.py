@@ -132,7 +132,7 @@ def test_what_is_truncated_or_dropped_is_counted(keys):
             {"messages": [{"role": "robot", "content": "a"}]},
             "message 1 of 'messages' has the unknown role 'robot'",
         ),
-        (said("a", None), "message 2 of 'messages' has no text"),
+        (said("a", [1]), "message 2 of 'messages' has no text"),
         ({"messages": "a"}, "'messages' must be a list"),
         ({"text": "a"}, "the record needs 'messages', or 'prompt' and 'completion', but has 'text'"),
     ],

@@ -26,7 +26,7 @@ def test_folders_and_globs_are_read_in_sorted_order(stream, notes, monkeypatch):
     assert stream("*.txt") == byte_stream("odd [1]/a.txt")
 
 
-@pytest.mark.parametrize("shard", ["a.jsonl", "part-00000"])
+@pytest.mark.parametrize("shard", ["a.jsonl", "part-00000", "xaa"])
 @pytest.mark.parametrize(
     "stray",
     [
@@ -93,6 +93,21 @@ def test_a_saved_data_set_is_read_one_split_at_a_time(stream, notes):
     write("d/dataset_dict.json", '{"splits": ["train", "test"]}')
     with pytest.raises(InputError, match=r"holds a data set's splits\. Name one, as in .*d/train"):
         stream("d")
+
+
+def test_shards_of_an_earlier_save_and_empty_parts_are_left_out(stream, notes):
+    write("d/state.json", json.dumps({"_data_files": [{"filename": "data-00000-of-00001.arrow"}]}))
+    write("d/data-00000-of-00001.arrow", arrow([{"text": "new"}]))
+    write("d/data-00000-of-00002.arrow", arrow([{"text": "old"}]))
+    write("d/part-00000.json", "")
+    assert stream("d") == byte_stream("new")
+    assert all(name in notes("d") for name in ("data-00000-of-00002.arrow", "part-00000.json"))
+
+
+def test_a_table_about_some_books_is_not_one_of_them(stream):
+    write("d/a.txt", "book")
+    write("d/metadata.csv", "title,year\nA,1900")
+    assert stream("d") == byte_stream("book")
 
 
 def test_a_cache_inside_the_source_is_not_data(stream):

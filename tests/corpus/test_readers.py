@@ -83,6 +83,22 @@ RECORD_FILES = {
     "one-column.csv": table([["text"], *zip(DOCUMENTS)], ";"),
     "capitals.csv": table([["ID", "Text"], *ROWS[1:]]),
     "typed.csv": b"id, text\n" + table(ROWS[1:]).replace(b',"Record', b', "Record'),
+    "excel.txt": table(ROWS, "\t").decode().encode("utf-16"),
+    "part-00001": table(ROWS),
+    "array": json.dumps(RECORDS).encode(),
+    "a-title-like-a-name.csv": table([["Text"], [], *ROWS]),
+    "pandas.json": json.dumps(
+        {"id": dict(enumerate(range(60))), "text": dict(enumerate(DOCUMENTS))}
+    ).encode(),
+    "split.json": json.dumps({"columns": ROWS[0], "index": [], "data": ROWS[1:]}).encode(),
+    "pandas.parquet.gz": parquet(text=DOCUMENTS),
+    "json-column.parquet": parquet(text=pyarrow.array(map(json.dumps, DOCUMENTS), pyarrow.json_())),
+    "numpy.csv": table(
+        [
+            ["input_ids", "attention_mask"],
+            *((f"[{' '.join(map(str, ids))} 0]", [1] * len(ids) + [0]) for ids in IDS),
+        ]
+    ),
     "pandas.csv": table([["", " text"], *ROWS[1:]]),
     "titled.csv": table([["Tides, 2026", ""], ["", ""], *ROWS[:9], [], *ROWS[:1], *ROWS[9:], ["", ""]], ";"),
     "comma-in-a-name.csv": table([["size, in words", "text"], *ROWS[1:]], ";"),
@@ -172,6 +188,46 @@ def test_a_field_is_never_ignored(stream):
         stream({"path": write("a.txt", "body\none"), "field": "body"})
     assert stream({"path": "a.txt", "field": "body", "format": "csv"}) == byte_stream("one")
     assert stream({"path": "a.csv", "format": "text"}) == byte_stream("id,text,body\n1,one,two")
+
+
+@pytest.mark.parametrize(
+    "text", ["x" * 256 + "mustard", '{"a": 1}\nand prose', "[{a}]", "Well, text\nand, more"]
+)
+def test_prose_that_begins_oddly_is_still_prose(text, stream):
+    assert stream(write("a.txt", text)) == byte_stream(text)
+
+
+def test_quotes_in_tabs_without_quoting_are_text(stream):
+    texts = '"Go," she said', '"unclosed', 'six feet 2"'
+    rows = "".join(f"{text}\t1\n" for text in ("text", *texts, '"a ""b"""'))
+    assert stream(write("a.tsv", rows)) == byte_stream(*texts, 'a "b"')
+
+
+def test_what_a_record_loses_is_counted(notes):
+    assert "2 empty text(s) left out" in notes(write("a.csv", "id,text\n1,\n2,two\n3,\n"))
+    records = [
+        {"input_ids": [1, 2], "labels": labels, "attention_mask": [1, 0]} for labels in ([-100, 2], [1, -100])
+    ]
+    assert "1 record(s) trained whole" in notes(write("a.parquet", samples.parquet(records)))
+
+
+def test_nested_json_and_nanoseconds_in_columns_do_no_harm(stream):
+    content = pyarrow.array(['{"text": "one"}'], pyarrow.json_())
+    when = pyarrow.array([1], pyarrow.timestamp("ns"))
+    turns = pyarrow.ListArray.from_arrays(
+        [0, 1], pyarrow.StructArray.from_arrays([content, when], ["content", "when"])
+    )
+    write("a.parquet", parquet(turns=turns, when=when))
+    assert stream({"path": "a.parquet", "columns": {"text": "turns.0.content.text"}}) == byte_stream("one")
+
+
+@pytest.mark.parametrize("labels", [(1, 0), ("1", "0"), (1.0, 0.0), ("1.0", "0")])
+def test_a_class_is_its_number_however_a_table_spells_it(labels, data):
+    write("a.jsonl", lines({"text": "a", "label": label} for label in labels))
+    config = RunConfig(
+        data=data(train="a.jsonl", seq_len=2), model={"family": "bert", "labels": ["no", "yes"]}
+    )
+    assert open_corpus(config).train["a.jsonl"].read(0, 6)[::3].tolist() == [2, 1]
 
 
 def tf_example(**features):
@@ -264,7 +320,9 @@ BAD_FILES = {
         "line 4: 3 cells under a header of 2, read with commas",
     ),
     "short.csv": (b"id,text\n1,a\nb\n", "line 3: 1 cells"),
-    "quote.tsv": (b'id\ttext\n1\t"Go," she said\n', "line 2: a quote is not closed"),
+    "quote.csv": (b'id,text\n1,"Go," she said\n', "line 2: a quote is not closed"),
+    "kinds.csv": (b"content,kind\none,text\ntwo,image\n", "no field 'text' .present: 'content', 'kind'"),
+    "elided.csv": (b"input_ids\n[1 2 ... 8 9]\n", "line 2: .*other things than token ids"),
     "ambiguous.csv": (b"text,a;b;text\n1,2;3;4\n", "with semicolons or with commas"),
     "twice.csv": (b"text,text\na,b\n", "two columns are named 'text'"),
     "headless.csv": (b"1;one\n2;two\n", "no field 'text' .present: '1', 'one'"),

@@ -35,6 +35,7 @@ def halves(dtype):
     for name, part in zip("ab", np.array_split(IDS, 2), strict=True):
         write(f"d/{name}.bin", part.astype(dtype).tobytes())
     write("d/meta.pkl", b"\x80\x04")
+    write("d/input.txt", "text")
     return {"path": "d", "format": dtype}
 
 
@@ -49,6 +50,7 @@ def headed():
         lambda: halves("uint16"),
         lambda: halves("uint32"),
         headed,
+        lambda: megatron([byte_stream(text) for text in DOCUMENTS]).removesuffix(".bin"),
         lambda: write("a.npy", npy(IDS)),
         lambda: write("a.npy", npy(IDS.astype(">u2").reshape(1, -1))),
         lambda: megatron([byte_stream(text) for text in DOCUMENTS]),
