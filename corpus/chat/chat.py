@@ -93,6 +93,23 @@ class Chat:
         }
 
     @cached_property
+    def _headers(self) -> dict[str, str]:
+        """By role, the next turn's text up to its stop token, where only that ends a reply, as in GLM."""
+        if self.end_of_turn is not None:
+            return {}
+        found = {}
+        for role in ("user", "tool"):
+            after = self._after_answer([_QUESTION, _ANSWER, {"role": role, "content": "?"}])
+            after = after.removeprefix(self._closing)
+            for token in self.stops.values():
+                if after.lstrip().startswith(token):
+                    found[role] = after[: after.index(token) + len(token)]
+        return found
+
+    def _header_after(self, reply: Message) -> str:
+        return self._headers.get("tool" if reply.get("tool_calls") else "user", "")
+
+    @cached_property
     def _closing(self) -> str:
         return self._after_answer([_QUESTION, _ANSWER])
 
@@ -135,7 +152,7 @@ class Chat:
             start = max(start, shared(render([*before, _ANSWER], variables).partition(_PROBE)[0], text))
         if self.end_of_turn is not None:
             text = text.removesuffix(self._closing.partition(self.stops[self.end_of_turn])[2])
-        return min(start, len(text)), text
+        return min(start, len(text)), text + self._header_after(messages[-1])
 
     def _locate(
         self, example: Rendered, messages: Sequence[Message], turns: Sequence[int], variables: Variables
@@ -152,7 +169,7 @@ class Chat:
             for number, each in enumerate(messages)
         ]
         pieces, whole = TRACER.split(self.template.attempt(messages, variables)), example.text
-        if not "".join(pieces[::2]).startswith(whole):
+        if not ("".join(pieces[::2]) + self._header_after(messages[-1])).startswith(whole):
             return
         places, place = {}, 0
         for piece, number in zip(pieces[::2], pieces[1::2], strict=False):

@@ -28,28 +28,41 @@ _TEXT = ("content", "value", "text", "parts")
 _WEIGHTS = ("weight", "train", "training", "loss", "loss_mask")
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 _NOT_TEXT = re.compile("image|audio|video|file|document")
+_PRINTED = re.compile(r"\s*\[\s*\{'(role|from|content|value|tool_calls)': ")
+
+
+class NoText(ValueError):
+    """A message's text is null, which is a gap in the data and no fault of its layout."""
 
 
 def holds_messages(value: Any) -> bool:
     """Whether a field that may be text is messages instead. A text may well be JSON of another kind."""
     if not isinstance(value, str):
         return isinstance(value, list | dict)
-    found = from_json(value)
-    first = found[0] if isinstance(found, list) and found else found
-    if not isinstance(first, dict) or first.keys().isdisjoint([*_TEXT, "tool_calls"]):
-        return False
-    return _role_name(first.get("role") or first.get("from")) in _ROLE_OF
+    listed = _listed(value)
+    objects = [each for each in listed if isinstance(each, dict)]
+    if _PRINTED.match(value) and (objects != listed or {"role", "content"} <= objects[0].keys()):
+        return True  # If it is cut short or has an unknown role, it is then refused and not trained as text.
+    return any(
+        _role_name(each.get("role") or each.get("from")) in _ROLE_OF
+        for each in objects
+        if not each.keys().isdisjoint([*_TEXT, "tool_calls"])
+    )
 
 
-def read_messages(value: Any, field: str) -> list[Message]:
+def _listed(value: Any) -> list[Any]:
     value = from_json(value)
     if isinstance(value, dict) and value and all(isinstance(each, list) for each in value.values()):
         # `datasets` turns a sequence of objects into an object of lists.
         value = [dict(zip(value, each, strict=True)) for each in itertools.zip_longest(*value.values())]
-    listed = [*map(from_json, value)] if isinstance(value, list) else [value]
+    return [*map(from_json, value)] if isinstance(value, list) else [value]
+
+
+def read_messages(value: Any, field: str) -> list[Message]:
+    listed = _listed(value)
     if not all(isinstance(message, dict) for message in listed):
         raise ValueError(
-            f'{field!r} must be a list such as [{{"role": "user", "content": "..."}}], or the JSON of one.'
+            f'{field!r} must be a list such as [{{"role": "user", "content": "..."}}], or its whole JSON or repr.'
         )
     messages: list[Message] = []
     for number, given in enumerate(listed, 1):
@@ -116,7 +129,7 @@ def _read(rest: Message, role: str, where: str) -> list[Message]:
                 if "tool_use_id" in part:
                     part["tool_call_id"] = part.pop("tool_use_id")
                 results += _read({"content": ""} | part if "value" not in part else part, "tool", where)
-            else:
+            elif part or kind != "text":
                 (thoughts if kind in REASONING else texts).append(_text_of(part, kind, where))
         if results and not (texts or calls or MEDIA in message):
             return results
@@ -128,7 +141,9 @@ def _read(rest: Message, role: str, where: str) -> list[Message]:
         message["reasoning_content"] = reasoning
     if content is None and not calls and (reasoning or weights == {0}):
         content = ""
-    if not (isinstance(content, str) or (calls if content is None else role == "tool")):
+    if content is None and not calls:
+        raise NoText("an empty reply" if role == "assistant" else f"a {role} message with no `content`")
+    if not (isinstance(content, str | None) or role == "tool"):
         raise ValueError(f"{where} has no text. Put a string in its `content`.")
     if len(weights) > 1:
         raise ValueError(f"{where} has a `weight` of both 0 and 1. Give the whole message one weight.")

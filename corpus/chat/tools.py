@@ -4,14 +4,22 @@ import json
 from collections.abc import Container
 from typing import Any
 
+from .cells import from_repr
+
 type Json = dict[str, Any]
+
+_JSON = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))
 
 
 def from_json(value: Any) -> Any:
-    """The list or object that a string spells, as tables store them. Anything else comes back as it is."""
+    """The list or object that a string spells, as JSON or as a repr. Anything else comes back as it is."""
+    return from_repr(_decoded(value))
+
+
+def _decoded(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         try:
-            return json.loads(value)
+            return _JSON.decode(value)
         except (ValueError, RecursionError):
             return value
     return value
@@ -67,7 +75,9 @@ def read_calls(value: Any, where: str) -> list[Json]:
         if not isinstance(function.get("name"), str):
             raise ValueError(f"a tool call in {where} names no tool. Give it a `name` and `arguments`.")
         key = next((key for key in ("arguments", "parameters", "input", "args") if key in function), "")
-        function["arguments"] = function.pop(key, None) or {}
+        arguments = function.pop(key, None) or {}
+        # A string may reach the template as it is, which suits JSON but not a repr.
+        function["arguments"] = from_repr(arguments) if isinstance(_decoded(arguments), str) else arguments
         calls.append(call | {"function": function} if "function" in call else function)
     return calls
 

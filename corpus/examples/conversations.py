@@ -10,8 +10,10 @@ from ...common.paths import as_path
 from ...configs import RunConfig
 from ...configs.data import Source
 from ..chat import PLAIN_TEMPLATE
+from ..chat.cells import nan_as_null
 from ..chat.marking import Marked, mark
-from ..chat.tools import without_nulls
+from ..chat.template import Message
+from ..chat.tools import function_of, without_nulls
 from ..files import File
 from ..readers import Record
 from ..tokenizer import Tokenizer
@@ -25,8 +27,18 @@ from .rendering import Renderer
 KINDS = 4
 PADDING, FIRST, GIVEN, TRAINED = range(KINDS)
 _OPEN_ROWS = 32
-_RULES = 2
+_RULES = 3
 """Raise it when the same records would give other rows or counts."""
+_NOTICES = {
+    "trailing": "{:,} messages follow the last trained reply, and are left out. Add the reply to them, if there is one",
+    "bare": "{:,} records have an empty prompt, so their reply is trained with nothing before it. "
+    "Fill it in, or remove them, unless that is meant",
+    "repeated": "{:,} records have a reply that begins with their `prompt`, which is then there twice. "
+    "Remove it from the reply, unless that is meant",
+    "whole texts": "{:,} pairs repeat their `prompt` in both `chosen` and `rejected`. It is read once",
+    "null arguments": "{:,} tool calls have null arguments, which are kept. If a table filled them in, "
+    "use its Parquet or Arrow files, or remove them. If they are meant, store the arguments as a string",
+}
 
 
 class Conversations(Examples):
@@ -56,13 +68,16 @@ class Conversations(Examples):
         return _RULES, self._renderer.settings()
 
     def whole(self, file: File, record: Record, source: Source) -> Record:
-        record = super().whole(file, record, source)
+        try:
+            record = nan_as_null(super().whole(file, record, source))
+        except RecursionError:
+            raise ValueError("the record is nested too deeply. Flatten it, or remove it.") from None
         if file.format not in ("parquet", "arrow"):
             return record
         return {name: without_nulls(value) for name, value in record.items()}
 
     def encode(self, record: Record, source: Source, counts: Counter[str]) -> Iterator[Ids]:
-        fields, found = Fields(record), Counter[str]()
+        fields, found = Fields(record, source.columns), Counter[str]()
         examples = self._read(fields, source, found)
         cells = [each for marked in examples for each in self._cut([marked], found)]
         add_counts(found, fields.unused(), counts)
@@ -93,37 +108,68 @@ class Conversations(Examples):
         if counts["conversations"] and self._template == PLAIN_TEMPLATE:
             self.tokenizer.settings["chat_template"] = PLAIN_TEMPLATE
             summary += ", in a plain chat template as the tokenizer has none"
-        return ".\n  ".join([summary, *notices(counts)])
+        return ".\n  ".join([summary, *notices(counts), *_own_notices(counts)])
 
     def _read(self, fields: Fields, source: Source, found: Counter[str]) -> list[Marked]:
         names = layouts.MESSAGES if source.field == "text" else (source.field,)
+        mapped = fields.mapped_among("prompt", "instruction", *layouts.REPLIES)
+        if source.field == "text" and mapped and not fields.mapped_among(*names):
+            names = ()
         listed = fields.find(*names)
         if source.field != "text" and not listed:
             raise fields.lacks(f"{source.field!r}, the source's `field`", "or correct `field`")
         # In a table, each record has the columns of every layout.
-        reply = fields.find(*names, *(("completion", "output", "response") if source.field == "text" else ()))
-        if reply == "completion" and fields.find("prompt"):
+        reply = fields.find(*names, *(layouts.REPLIES if source.field == "text" else ()))
+        questions = ("prompt", "instruction") if reply == "completion" else ("instruction", "prompt")
+        asked = fields.find(*questions) if reply != listed else None
+        if reply and asked == "prompt":
+            found["repeated"] += fields.repeats_prompt(reply)
             if fields.is_plain("prompt", reply):
                 if not (completion := fields.text(reply)).strip():
                     raise Unusable("an empty reply")
                 found["plain"] += 1
+                found["bare"] += not fields.text("prompt").strip()
                 return [self._joined(fields.text("prompt"), completion)]
             prompt = layouts.history(fields) + fields.turns("prompt", "user")
             messages, first = layouts.after_prompt(fields, prompt, fields.turns(reply, "assistant"))
             if first is None:
                 first = max((n for n, each in enumerate(messages) if each["role"] == "assistant"), default=0)
-            return self._renderer.examples(fields, messages, first, found)
-        if reply and reply != listed and fields.find("instruction"):
-            return self._renderer.examples(
+            return self._rendered(fields, messages, first, found)
+        if reply and asked:
+            return self._rendered(
                 fields, layouts.instruction(fields) + fields.turns(reply, "assistant"), 0, found
             )
         if listed:
-            return self._renderer.examples(fields, fields.messages(listed), 0, found)
+            return self._rendered(fields, fields.messages(listed), 0, found)
         raise fields.lacks(
-            "'messages', or 'prompt' and 'completion'",
+            "'messages', or 'prompt' and 'completion'"
+            if names
+            else f"a prompt and its reply, as `columns` maps {mapped[0]!r}",
             "such as {prompt: question, completion: answer} to join two strings as they are, "
             "or {instruction: question, output: answer} to put them through the chat template",
         )
+
+    def _rendered(
+        self,
+        fields: Fields,
+        messages: list[Message],
+        first: int,
+        found: Counter[str],
+        allow_empty: bool = False,
+    ) -> list[Marked]:
+        """Also counts what is sound, but may not be meant."""
+        examples = self._renderer.examples(fields, messages, first, found, allow_empty)
+        replies = [n for n, each in enumerate(messages) if n >= first and each["role"] == "assistant"]
+        trained = [n for n in replies if messages[n].get("weight", 1)]
+        before = layouts.system_prompt(fields, messages) + messages[: trained[0]]
+        found["bare"] += not any(str(each["content"] or "").strip() for each in before)
+        found["trailing"] += len(messages) - 1 - trained[-1]
+        # Outside Parquet and Arrow, nothing tells a null that a table filled in from one that is meant.
+        arguments = [
+            function_of(call)["arguments"] for each in messages for call in each.get("tool_calls", ())
+        ]
+        found["null arguments"] += sum(without_nulls(each) != each for each in arguments)
+        return examples
 
     def _joined(self, prompt: str, completion: str) -> Marked:
         encode, end = self.tokenizer.encode, self.tokenizer.eos_id
@@ -140,6 +186,10 @@ class Conversations(Examples):
             return []
         counts["truncated"] += any(len(ids) > length for ids, _ in together)
         return [KINDS * ids[:length] + np.r_[FIRST, GIVEN + trained[1:length]] for ids, trained in together]
+
+
+def _own_notices(counts: Counter[str]) -> list[str]:
+    return [sentence.format(counts[key]) for key, sentence in _NOTICES.items() if counts[key]]
 
 
 def unpack(cells: Ids) -> dict[str, np.ndarray]:

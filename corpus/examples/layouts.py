@@ -1,29 +1,36 @@
 """Which of a record's fields hold its conversation, and which went unused."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
-from ..chat.messages import holds_messages, read_messages
+from ..chat.messages import NoText, holds_messages, read_messages
 from ..chat.template import Message
-from ..chat.tools import Json, from_json, function_of, read_tools, to_json, wrapped
+from ..chat.tools import Json, from_json, function_of, read_tools, to_json, without_nulls, wrapped
 from ..readers import Record
+from .base import Unusable
 
 MESSAGES = ("messages", "conversations", "conversation")
 SYSTEM = ("system", "system_prompt")
+REPLIES = ("completion", "output", "response")
+_OF_CHATS = (*SYSTEM, "tools", "functions", "history", "chat_template_kwargs")
 
 
 class Fields:
     """A record that remembers what was taken from it."""
 
-    def __init__(self, record: Record) -> None:
-        self.record, self._taken = record, set[str]()
+    def __init__(self, record: Record, mapped: Container[str] = ()) -> None:
+        """`mapped` are the names in the source's `columns`."""
+        self.record, self.mapped, self._taken = record, mapped, set[str]()
         self.unused_within: list[str] = []
         """Keys of messages, and variables for the template."""
 
     def find(self, *names: str) -> str | None:
-        """The first that has a value, or else the first that is there."""
-        there = [name for name in names if name in self.record]
+        """The first that has a value, or else the first that is there. A mapped name hides the others."""
+        there = [name for name in self.mapped_among(*names) or names if name in self.record]
         return next((name for name in there if not is_blank(self.record[name])), there[0] if there else None)
+
+    def mapped_among(self, *names: str) -> list[str]:
+        return [name for name in names if name in self.mapped]
 
     def take(self, *names: str) -> Any:
         if (name := self.find(*names)) is None:
@@ -49,7 +56,7 @@ class Fields:
         return value or ""
 
     def messages(self, name: str) -> list[Message]:
-        return [] if is_blank(value := self.take(name)) else read_messages(value, name)
+        return [] if is_blank(value := self.take(name)) else _messages(value, name)
 
     def turns(self, name: str, role: str) -> list[Message]:
         """Of a field that holds either messages or the text of one."""
@@ -65,7 +72,20 @@ class Fields:
         system = self.record.get(self.find(*SYSTEM) or "")
         if isinstance(system, str) and system.strip() and system in str(self.record.get("prompt")):
             return True  # The prompt has been through a template already.
-        return not self.find(*SYSTEM, "tools", "functions", "history", "chat_template_kwargs")
+        # An empty cell is as an absent field, or a table would give other rows than JSON does.
+        given = {name: without_nulls(from_json(self.record.get(name))) for name in _OF_CHATS}
+        empty = {name for name, value in given.items() if is_blank(value) or value == "null"}
+        self._taken |= empty
+        return empty == given.keys()
+
+    def repeats_prompt(self, name: str) -> bool:
+        """Whether this text begins with the whole of `prompt`, and not just with a longer word."""
+        prompt, text = self.record.get("prompt"), self.record.get(name)
+        if not (isinstance(prompt, str) and isinstance(text, str) and (prompt := prompt.strip())):
+            return False
+        text = text.lstrip()
+        seam = text[len(prompt) - 1 : len(prompt) + 1]
+        return text.startswith(prompt) and not (len(seam) == 2 and seam.isascii() and seam.isalnum())
 
     def lacks(self, wanted: str, columns: str) -> ValueError:
         has = ", ".join(map(repr, list(self.record)[:20])) or "no field"
@@ -78,6 +98,13 @@ def is_blank(value: Any) -> bool:
     return value is None or (isinstance(value, str | list | dict) and not value)
 
 
+def _messages(value: Any, name: str) -> list[Message]:
+    try:
+        return read_messages(value, name)
+    except NoText as reason:
+        raise Unusable(str(reason)) from None
+
+
 def instruction(fields: Fields) -> list[Message]:
     """Alpaca's and Dolly's question."""
     parts = fields.text("instruction"), fields.text("input"), fields.text("context")
@@ -88,13 +115,13 @@ def history(fields: Fields) -> list[Message]:
     """Earlier exchanges, as pairs of strings or as messages."""
     pairs = from_json(fields.take("history")) or []
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        return read_messages(pairs, "history")
+        return _messages(pairs, "history")
     said = [
         {"role": role, "content": text}
         for pair in pairs
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
-    return read_messages(said, "history")
+    return _messages(said, "history")
 
 
 def system_prompt(fields: Fields, messages: Sequence[Message]) -> list[Message]:

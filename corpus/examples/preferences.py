@@ -30,8 +30,8 @@ class Preferences(Conversations):
         return 2 * self._length
 
     def encode(self, record: Record, source: Source, counts: Counter[str]) -> Iterator[Ids]:
-        record = _from_openai(record)
-        fields, found = Fields(record), Counter[str]()
+        record = record if source.columns.keys() & _SIDES else _from_openai(record)
+        fields, found = Fields(record, source.columns), Counter[str]()
         if not all(side in record for side in _SIDES):
             raise fields.lacks("'chosen' and 'rejected'", "such as {chosen: better, rejected: worse}")
         if source.field != "text":
@@ -41,12 +41,14 @@ class Preferences(Conversations):
         if any(record[side] is None for side in _SIDES) or layouts.is_blank(record["chosen"]):
             raise Unusable("no reply")
         asked = fields.find("prompt", "instruction", *layouts.MESSAGES)
-        if not any(holds_messages(record[side]) for side in _SIDES) and not (asked and record[asked]):
+        if asked and layouts.is_blank(record[asked]):
+            asked = None
+        if not any(holds_messages(record[side]) for side in _SIDES) and not asked:
             pair = self._implicit(fields, found)
         elif asked == "prompt" and fields.is_plain(asked, *_SIDES):
-            pair = [self._joined(fields.text(asked), fields.text(side)) for side in _SIDES]
-            found["plain"] += 1
+            pair = self._plain(fields, found)
         else:
+            found["repeated"] += asked == "prompt" and any(map(fields.repeats_prompt, _SIDES))
             pair = self._conversations(fields, asked, found)
 
         (chosen, _), (rejected, _) = pair
@@ -61,6 +63,22 @@ class Preferences(Conversations):
 
     def rows(self, examples: Sequence[Ids]) -> Iterator[Ids]:
         return iter(examples)
+
+    def _plain(self, fields: Fields, found: Counter[str]) -> list[Marked]:
+        """A prompt and two strings. If both begin with it, they are whole texts."""
+        prompt, texts = fields.text("prompt"), [fields.text(side) for side in _SIDES]
+        repeats = [*map(fields.repeats_prompt, _SIDES)]
+        found["plain"] += 1
+        if not all(repeats):
+            found["repeated"] += any(repeats)
+            return [self._joined(prompt, text) for text in texts]
+        found["whole texts"] += 1
+        # The space around the prompt is the texts' own.
+        prompt = prompt if all(text.startswith(prompt) for text in texts) else prompt.strip()
+        parts = [text.partition(prompt) for text in texts]
+        if not parts[0][2].strip():
+            raise Unusable("no reply")
+        return [self._joined(space + prompt, reply) for space, _, reply in parts]
 
     def _implicit(self, fields: Fields, found: Counter[str]) -> list[Marked]:
         """Two whole texts, whose prompt is the beginning that they share."""
@@ -89,10 +107,11 @@ class Preferences(Conversations):
         for side, whole in zip(_SIDES, wholes, strict=True):
             here = Counter[str]()
             # Of several examples, the shortest holds the reply at which the two part.
-            *later, earliest = self._renderer.examples(fields, whole, first, here, side == "rejected")
+            *later, earliest = self._rendered(fields, whole, first, here, side == "rejected")
             here["unscored"] += len(later)
             findings |= here
             pair.append(earliest)
+        found["no prompt"] |= findings.pop("bare", 0)
         found.update(findings)
         return pair
 
@@ -108,7 +127,7 @@ def _from_openai(record: Record) -> Record:
 def _check_unasked(fields: Fields, found: Counter[str]) -> None:
     """Two replies to no question. It is then most likely in a field of another name."""
     others = [name for name in fields.unused() if isinstance(fields.record.get(name), str | list)]
-    if others and "prompt" not in fields.record:
+    if others and "prompt" not in fields.mapped:
         raise Unusable(
             f"no prompt, with {', '.join(map(repr, others[:8])):.200} unused",
             "name the prompt's field in the source's `columns`, such as {prompt: question}",

@@ -1,5 +1,6 @@
 """Conversations, templates, and their rows as text with the trained tokens in «»."""
 
+import csv
 import itertools
 import json
 from pathlib import Path
@@ -46,7 +47,7 @@ def chat(*messages, **fields):
     return {"messages": [*messages], **fields}
 
 
-def read(records, template=FULL, *keys, file="a.jsonl"):
+def read(records, template: str | None = FULL, *keys, file="a.jsonl"):
     """The examples and the report, from files in the working directory. The tokenizer is `bytes`."""
     Path("a.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
     if template:
@@ -67,3 +68,12 @@ def _as_text(cells, tokenizer):
     runs = itertools.groupby(cells, lambda cell: cell % KINDS == TRAINED)
     texts = ((trained, tokenizer.decode(cell // KINDS for cell in run)) for trained, run in runs)
     return "".join(f"«{text}»" if trained else text for trained, text in texts).replace("<|endoftext|>", "$")
+
+
+def write_csv(records):
+    """As pandas does: a cell is `str` of its value, and empty if there is none."""
+    with Path("a.csv").open("w", newline="") as file:
+        writer = csv.DictWriter(file, [*dict.fromkeys(name for record in records for name in record)])
+        writer.writeheader()
+        writer.writerows(records)
+    return "a.csv"

@@ -1,14 +1,16 @@
 """Records in the layouts of public datasets, and what is said of the fields that go unused."""
 
 import json
+import math
 import re
 
+import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
 
 from meshrun.configs import InputError
-from tests.corpus.chats import BARE, FULL, TEXT, call, chat, read, reply, say, turns, user
+from tests.corpus.chats import BARE, FULL, TEXT, call, chat, read, reply, say, turns, user, write_csv
 
 pytestmark = pytest.mark.usefixtures("data")
 
@@ -35,6 +37,10 @@ def part(text, kind="text", key="text", **more):
         ({"messages": json.dumps(GOOD["messages"]), "tools": "", "system": None}, "[u]q[a]«r$»"),
         (chat(say("developer", "s"), user("q"), reply("r")), "[s]s[u]q[a]«r$»"),
         ({"instruction": "q", "input": "", "output": 4}, "[u]q[a]«4$»"),
+        ({"instruction": "q", "input": math.nan, "output": "r", "system": math.nan}, "[u]q[a]«r$»"),
+        (chat(user("q"), reply("r", weight=math.nan, tool_calls=math.nan)), "[u]q[a]«r$»"),
+        ({"prompt": "q", "response": "quite"}, "q«quite$»"),
+        (chat(user("q"), call('{"x": null}')), '[u]q[a]«add{"x": null}$»'),
         ({"instruction": "q", "context": "c", "response": "r"}, "[u]q\n\nc[a]«r$»"),
         (
             {"instruction": "q", "output": "r", "history": [["p", "o"]], "messages": None},
@@ -176,6 +182,11 @@ def test_tools_and_tags_that_a_record_has_written_out_are_not_written_twice():
         (chat(), "no reply"),
         (chat(user("q"), reply(" ")), "an empty reply"),
         ({"instruction": "q", "output": None}, "an empty reply"),
+        ({"instruction": "q", "output": math.nan}, "an empty reply"),
+        (chat(user("q"), reply(None)), "an empty reply"),
+        (chat(user("q"), reply([part(None)])), "an empty reply"),
+        ({"messages": json.dumps([user("q"), reply(math.nan)])}, "an empty reply"),
+        (chat(user(None), reply("r")), "a user message with no `content`"),
         ({"prompt": "q", "completion": ""}, "an empty reply"),
         (chat(user("q"), reply("r", weight=0)), "a weight of 0 on every reply"),
         (chat(user([{"type": "image_url", "image_url": {"url": "a.png"}}]), reply("r")), "an image"),
@@ -199,3 +210,73 @@ def test_many_unusable_records_are_an_error(bad, good, many):
             read(records, BARE)
     else:
         assert len(read(records, BARE)[0]) == good
+
+
+def arrays(value):
+    """As pandas holds the lists of a Parquet file."""
+    if isinstance(value, dict):
+        return {key: arrays(item) for key, item in value.items()}
+    return np.array([*map(arrays, value)], object) if isinstance(value, list) else value
+
+
+@pytest.mark.parametrize("held", [dict, arrays])
+def test_lists_that_python_or_numpy_printed_give_the_rows_of_json(held):
+    awkward = "it's \"so\"} {'a' 'b'}\n\\ é nan"
+    tool = {"name": "add", "parameters": {"required": ["x", "y"]}}
+    records = [
+        chat(user(awkward), call({"x": [-1.5, True]}), say("tool", "2"), reply("r"), tools=[tool, tool]),
+        {"prompt": [say("system", "s"), user("q")], "completion": [reply(awkward)]},
+        {"instruction": "q", "output": "r", "history": [["p", "o"], ["n", "m"]]},
+        {"prompt": "q", "completion": "[{'value': 1}, {'role': 'cook'}]"},
+    ]
+    examples, _ = read(records, file=write_csv([*map(held, records)]))
+    assert examples == read(records)[0]
+    assert "q«[{'value': 1}, {'role': 'cook'}]$»" in examples
+
+
+@pytest.mark.parametrize(
+    "cell", ["[{'content': 'r', 'ro", f"[{reply('r')} ... {reply('r')}]", str([say("robot", "r")])]
+)
+def test_a_repr_that_cannot_be_read_is_refused_by_name(cell):
+    with pytest.raises(InputError, match=r"line 2: .*'completion'"):
+        read([], file=write_csv([{"prompt": "q", "completion": cell}]))
+
+
+def test_empty_cells_are_as_absent_fields():
+    records = [{"prompt": "q", "completion": "r"}, {"instruction": "q", "completion": "r"}]
+    empty = {"system": "", "tools": [], "history": None, "chat_template_kwargs": {}}
+    expected = ["q«r$»", "[u]q[a]«r$»"]
+    assert read(records)[0] == expected
+    assert read([], file=write_csv([each | empty for each in records]))[0] == expected
+
+
+def test_mapped_names_decide_the_layout():
+    def mapped(columns, *records):
+        return read(records, file=f"[{{path: a.jsonl, columns: {{{columns}}}}}]")
+
+    record = GOOD | {"ask": "x", "say": "y", "prompt": "p", "completion": "c"}
+    examples, report = mapped("prompt: ask, completion: say", record, record | {"say": None})
+    assert examples == ["x«y$»"]
+    assert "1 dropped for an empty reply" in report
+    assert "have them: 'messages' (1)." in report
+    assert mapped("instruction: ask, output: say", record)[0] == ["[u]x[a]«y$»"]
+    assert mapped("prompt: ask", record)[0] == ["x«c$»"]
+    assert mapped("conversation: t", record | {"t": [user("t"), reply("w")]})[0] == ["[u]t[a]«w$»"]
+    with pytest.raises(InputError, match="a prompt and its reply, as `columns` maps 'prompt'"):
+        mapped("prompt: ask", GOOD | {"ask": "x"})
+
+
+@pytest.mark.parametrize(
+    ("record", "expected", "notice"),
+    [
+        (chat(user("q"), reply("r"), user("t")), "[u]q[a]«r$»", "1 messages follow the last trained reply"),
+        ({"prompt": None, "completion": "rs"}, "r«s$»", "1 records have an empty prompt"),
+        ({"instruction": None, "output": "r"}, "[u][a]«r$»", "1 records have an empty prompt"),
+        ({"prompt": "q", "completion": "q r"}, "q«q r$»", "1 records have a reply that begins with"),
+        (chat(user("q"), call({"x": None})), '[u]q[a]«add{"x": null}$»', "1 tool calls have null arguments"),
+    ],
+)
+def test_what_may_not_be_meant_is_counted(record, expected, notice):
+    (example,), report = read([record])
+    assert example == expected
+    assert notice in report

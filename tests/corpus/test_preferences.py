@@ -3,7 +3,7 @@
 import pytest
 
 from meshrun.configs import InputError
-from tests.corpus.chats import BARE, read, reply, say, turns, user
+from tests.corpus.chats import BARE, read, reply, say, turns, user, write_csv
 
 pytestmark = pytest.mark.usefixtures("data")
 
@@ -84,3 +84,31 @@ def test_a_template_that_rewrites_turns_has_the_first_differing_reply_scored():
     )
     assert examples == ["[u]q[a]«yes!$»", "[u]q[a]«no!$»"]
     assert "1 later replies are not scored" in report
+
+
+def test_pairs_that_python_printed_are_read_as_messages():
+    file = write_csv([sides(lambda text: [reply(text)], prompt=[user("q")])])
+    assert read([], BARE, "task.name=dpo", file=file)[0] == PAIR
+
+
+def test_a_null_reply_drops_its_pair():
+    examples, report = pairs([GOOD, GOOD | {"rejected": [reply(None)]}])
+    assert examples == ["q«y$»", "q«n$»"]
+    assert "1 dropped for an empty reply" in report
+
+
+def test_a_mapped_prompt_wins_over_a_field_of_that_name():
+    file = "[{path: a.jsonl, columns: {instruction: ask}}]"
+    assert read([sides(str, prompt="other", ask="q")], BARE, "task.name=dpo", file=file)[0] == PAIR
+
+
+@pytest.mark.parametrize("prompt", ["Q: q A:", "Q: q A:\n"])
+def test_a_prompt_that_both_strings_repeat_is_read_once(prompt):
+    examples, report = pairs([sides(lambda text: f"Q: q A: {text}", prompt=prompt)])
+    assert examples == ["Q: q A:« yes$»", "Q: q A:« no$»"]
+    assert "1 pairs repeat their `prompt`" in report
+
+
+@pytest.mark.parametrize("more", [{}, {"system": "s", "rejected": "q n"}])
+def test_a_repeated_prompt_that_may_be_meant_is_counted(more):
+    assert "1 records have a reply that begins with" in pairs([GOOD | {"chosen": "q y"} | more])[1]

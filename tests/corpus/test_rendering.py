@@ -1,6 +1,7 @@
 """What a chat template is given, and what is said when it writes less."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,7 @@ CALLED = ['[u]q[a]«add{"x": 1}$»']
 FORGETS = turns("{{ m.content if loop.last else m.content.split('</think>')[-1] }}")
 
 
-@pytest.mark.parametrize("arguments", [{"x": 1}, '{"x": 1}'])
+@pytest.mark.parametrize("arguments", [{"x": 1}, '{"x": 1}', "{'x': 1}"])
 @pytest.mark.parametrize(
     "body",
     [
@@ -196,3 +197,20 @@ def test_the_work_is_linear_in_a_conversations_length(agent, monkeypatch):
         (text,), _ = read([chat(user("q"), *step * count)], turns(TEXT + calls()), "data.seq_len=4096")
         assert text.count("«") == count
     assert all(large <= 4.1 * small for small, large in zip(*work, strict=True))
+
+
+@pytest.mark.parametrize("count", [2, 40])
+def test_the_next_header_ends_a_reply_if_generation_stops_at_it(count):
+    folder = write_chat_tokenizer(Path("words"))
+    headers = "{{ {'user': '<end>', 'assistant': 'g', 'tool': '</s>'}[m.role] }}"
+    template = "{% for m in messages %}" + headers + " {{ m.content }} " + calls(NAME + " ") + "{% endfor %}"
+    template += "{{ 'g ' if add_generation_prompt }}"
+    records = [chat(*[user("a"), call({}, name="c"), say("tool", "d"), reply("b")] * count)]
+    keys = f"data.tokenizer={folder}", "data.seq_len=512"
+    with pytest.raises(InputError, match="no stop token"):
+        read(records, template, *keys)
+    vocab = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [vocab["<end>"]]}))
+    (text,), report = read(records, template, *keys)
+    assert [each.split() for each in re.findall("«(.*?)»", text)] == [["c", "</s>"], ["b", "<end>"]] * count
+    assert report == "a.jsonl: 1 examples from 1 records."
