@@ -28,7 +28,7 @@ from .anomalies import Anomaly, SilentDataCorruption
 from .arrays import read_checked
 from .checksums import Checksummer
 from .info import CheckpointInfo, candidate_steps, find_info, load_info, none_is_intact, past_data
-from .tiers import DurableTier, LocalTier, from_host
+from .tiers import KEPT_FOR, DurableTier, LocalTier, from_host
 from .weights import read_frozen, store_frozen
 from .writer import AsyncWriter, SaveFailed, SaveSchedule
 
@@ -134,8 +134,10 @@ class CheckpointManager[S: State]:
                 time.sleep(max(durable.schedule.retry_at - time.monotonic(), 0))
                 self._save(durable, step, state)
                 self._settle(durable)
-        if local := self._local_tier():
-            local.clear()
+        # The tier that has written them, as a new one would look under the folder's name of today.
+        for tier in (self._local_tier(), *(writer.tier for writer in self._writers)):
+            if isinstance(tier, LocalTier):
+                tier.clear()
 
     def drain(self) -> SilentDataCorruption | None:
         """Waits for the saves in flight, and returns any corruption that they have found."""
@@ -200,6 +202,15 @@ class CheckpointManager[S: State]:
             if tier
         ]
 
+    def _standing_in(self, writer: AsyncWriter) -> dict[str, str]:
+        """A failed save is tried again at a later step, which then stays for good if the first was to."""
+        every = self._settings.keep_every
+        owed = [step for step in writer.failed_steps if every and step % every == 0]
+        if not (owed and writer.tier.durable):
+            return {}
+        say(f"This checkpoint will stay for good, in place of that of step {owed[0]}.")
+        return {KEPT_FOR: str(owed[0])}
+
     def _find_folder(self) -> str:
         """Where the leader's lock has followed it to, if someone has moved it."""
         with contextlib.suppress(Exception):  # Failing storage is for the save to report.
@@ -239,7 +250,7 @@ class CheckpointManager[S: State]:
                 self._past_data(step),
                 {},
                 useful_seconds,
-                self._provenance,
+                self._provenance | self._standing_in(writer),
             )
             stored = to_stored(self._source.placements, state)
             writer.save(info, stored, self.checksummer(stored), fence, prune=not state.suspect)

@@ -31,6 +31,7 @@ from .info import CheckpointInfo, fixed_keys, load_info
 type Shards = Mapping[str, np.ndarray]
 # At the first error Orbax stops waiting for its other writes, which would bring a deleted folder back.
 _STRAGGLER_SECONDS = 0.5
+KEPT_FOR = "kept in place of step"
 
 
 class Tier(Protocol):
@@ -84,7 +85,10 @@ class DurableTier:
                         self._folder.delete_checkpoint(old)
 
     def _saved_under(self, step: int) -> CheckpointConfig:
-        return load_info(self._folder, step).config.checkpoint
+        info = load_info(self._folder, step)
+        return info.config.checkpoint.model_copy(
+            update={"keep_every": 1} if KEPT_FOR in info.provenance else {}
+        )
 
 
 def _expires(retention: CheckpointConfig, step: int, newer: int) -> bool:

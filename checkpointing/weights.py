@@ -4,6 +4,7 @@ from flax.traverse_util import unflatten_dict
 from jaxtyping import PyTree
 
 from ..common.errors import RunError
+from ..common.plugins import refuse_code_in
 from ..configs.hub.init_from import describe, run_behind
 from ..journal.folder import FROZEN, RunFolder
 from ..models.definition import ModelDef
@@ -54,6 +55,8 @@ def store_frozen(folder: RunFolder, weights: Params, layout: Layout) -> None:
 
 def whole_model(info: CheckpointInfo, beside: ShardedModel) -> Params:
     """A checkpoint's model on another's devices, with any adapters merged in."""
+    if info.config.model.family != beside.config.model.family:
+        refuse_code_in(info.folder.path, info.config.model.family)
     model = ShardedModel(beside.config.model_copy(update={"model": info.config.model}), beside.layout)
     weights = saved_params(info, model)
     if not (lora := info.config.model.lora):

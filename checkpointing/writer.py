@@ -66,7 +66,9 @@ class AsyncWriter:
         self.saved_step: int | None = None
         self._background = ThreadPoolExecutor(1, tier.event, hosts.open_channel, (tier.event,))
         self._finishing: Future[str | None] | None = None
-        self._step = self._failures = 0
+        self._step = 0
+        self.failed_steps: list[int] = []
+        """Since the last save that succeeded."""
 
     def save(
         self,
@@ -99,17 +101,17 @@ class AsyncWriter:
         if not finishing:
             return
         if not (error := finishing.result()):
-            self.saved_step, self._failures = self._step, 0
+            self.saved_step, self.failed_steps = self._step, []
             return
         self._journal.event(f"{self.tier.event}_failed", step=self._step, error=error)
         message = f"Cannot save {self.tier.path(self._step)}: {error}."
-        if self._failures == len(RETRY_SECONDS):
+        if len(self.failed_steps) == len(RETRY_SECONDS):
             raise SaveFailed(
                 f"{message} Older checkpoints are untouched. Free some space, or check the storage."
             )
         say(f"{message} Trying again.")
-        self.schedule.retry_at = time.monotonic() + RETRY_SECONDS[self._failures]
-        self._failures += 1
+        self.schedule.retry_at = time.monotonic() + RETRY_SECONDS[len(self.failed_steps)]
+        self.failed_steps.append(self._step)
 
     def close(self, wait: bool = True) -> None:
         # After an exception the other hosts may never answer.

@@ -69,6 +69,7 @@ def run(argv: Sequence[str]) -> int:
 
 
 def run_and_exit() -> NoReturn:
+    sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
     raw = io.BufferedWriter(NeverFailing(sys.stderr.fileno(), "w", closefd=False))
     sys.stderr = io.TextIOWrapper(raw, sys.stderr.encoding, sys.stderr.errors, line_buffering=True)
     status = run(sys.argv[1:])

@@ -6,6 +6,7 @@ import traceback
 import psutil
 
 from ..common.errors import InputError, RunError
+from ..common.paths import as_path, is_remote
 from ..journal import RunFolder
 from ..journal.faults import record_fault
 from ..runtime import distributed, hosts
@@ -34,7 +35,8 @@ def run(args: argparse.Namespace) -> None:
     try:
         train_since(config, psutil.Process().create_time())
     except Exception as error:
-        if hosts.launched() and not isinstance(error, Stopped):
+        present = is_remote(config.run.dir) or as_path(config.run.dir).exists()  # It may have been moved.
+        if hosts.launched() and present and not isinstance(error, Stopped):
             explained = isinstance(error, InputError | RunError)
             record_fault(RunFolder(config.run.dir), str(error) if explained else traceback.format_exc())
         raise

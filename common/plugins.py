@@ -1,10 +1,12 @@
 """A user's own class or function, named as `module:name`."""
 
 import importlib
+import importlib.util
 import inspect
 import os
 import re
 import sys
+import sysconfig
 from collections.abc import Collection, Iterator, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -13,7 +15,7 @@ from typing import Any
 from .errors import InputError
 from .paths import as_path
 from .process import on_return
-from .run_files import is_run_folder
+from .run_files import holds_a_run
 
 
 def is_plugin_name(text: str) -> bool:
@@ -29,8 +31,9 @@ def check_choice(name: str, built_in: Collection[str]) -> str:
 
 def import_plugin(text: str, key: str) -> Any:
     module, _, name = text.partition(":")
+    top, here = module.partition(".")[0], os.getcwd()
     # A run folder may be someone else's, and must not supply what a library tries to import.
-    needless = is_run_folder(as_path(here := os.getcwd())) and any(_places(module, sys.path))
+    needless = holds_a_run(as_path(here)) and (top in sys.modules or importlib.util.find_spec(top))
     if here not in sys.path and not needless:
         sys.path.append(here)  # Last, so that it hides no library and no launch's snapshot.
         on_return(sys.path.remove, here)
@@ -58,23 +61,33 @@ def refuse_code_in(folder: str | os.PathLike[str], stored: object) -> None:
     trusted = os.environ.get("MESHRUN_TRUST", "").split(os.pathsep)
     if any(Path(root).is_relative_to(os.path.realpath(os.path.expanduser(each))) for each in trusted if each):
         return
-    for name in _plugin_names(stored):
-        if (module := name.partition(":")[0]) in sys.modules:  # The user's own program has imported it.
+    libraries = [os.path.realpath(sysconfig.get_path(name)) for name in ("purelib", "platlib")]
+    for key, name in _plugin_names(stored):
+        module = name.partition(":")[0]
+        places = [Path(os.path.realpath(place)) for place in _places(module, [*sys.path, os.getcwd()])]
+        # A reader is handed a path of the config's choosing, and `runpy` or `pickle` would run that file.
+        installed = key == "format" and any(
+            place.is_relative_to(each) for place in places for each in libraries
+        )
+        if installed or (key in ("format", "path") and module.partition(".")[0] in sys.stdlib_module_names):
+            problem = "a library's function"
+        elif module not in sys.modules and (
+            inside := [place for place in places if place.is_relative_to(root)]
+        ):
+            problem = f"which would run {inside[0]}, inside that folder"
+        else:
             continue
-        for place in _places(module, [*sys.path, os.getcwd()]):
-            if Path(os.path.realpath(place)).is_relative_to(root):
-                raise InputError(
-                    f"The config in {folder} names {name}, which would run {place}, inside that folder. "
-                    f"If you trust that code, set MESHRUN_TRUST={folder}."
-                )
+        raise InputError(
+            f"The config in {folder} names {name}, {problem}. If you trust it, set MESHRUN_TRUST={folder}."
+        )
 
 
-def _plugin_names(value: object) -> Iterator[str]:
+def _plugin_names(value: object, key: object = None) -> Iterator[tuple[object, str]]:
     if isinstance(value, dict | list):
-        for each in value.values() if isinstance(value, dict) else value:
-            yield from _plugin_names(each)
+        for inner, each in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _plugin_names(each, inner)
     elif isinstance(value, str) and is_plugin_name(value):
-        yield value
+        yield key, value
 
 
 def _places(module: str, search: Sequence[str]) -> Iterator[str]:

@@ -33,6 +33,11 @@ def is_run_folder(folder: Path) -> bool:
     return False
 
 
+def holds_a_run(folder: Path) -> bool:
+    """Also one that has lost its `versions.json`, but could be resumed."""
+    return is_run_folder(folder) or any(folder.glob("checkpoints/*/meshrun.json"))
+
+
 def without_run_files(paths: Sequence[str]) -> list[str]:
     """A run folder may lie among the data, or the data in a run folder."""
     names, is_run = {*OF_A_RUN, *BEFORE_THE_START}, functools.cache(_has_a_run_or_launch)

@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from ..common.errors import InputError
 from ..common.paths import Path, as_path
 from ..common.plugins import refuse_code_in
-from ..common.run_files import CONFIG, is_run_folder
+from ..common.run_files import CONFIG, holds_a_run
 from ..common.yaml_text import MAX_BYTES, MAX_STORED_BYTES, parse_yaml, read_yaml
 from .families.subclasses import with_base
 from .hub.init_from import forget_shape, with_source
@@ -70,7 +70,7 @@ def _read(name: str, extended_by: tuple[Path, ...], to_run: bool) -> dict[str, A
     path = _locate(name, extended_by[-1] if extended_by else None)
     if path in extended_by:
         raise InputError(f"{path} extends itself, by way of {extended_by[-1]}. Remove one `extends`.")
-    of_a_run = path.name == CONFIG and is_run_folder(path.parent)
+    of_a_run = path.name == CONFIG and holds_a_run(path.parent)
     in_a_snapshot = os.fspath(path.parent) == os.environ.get("MESHRUN_SNAPSHOT")
     most_bytes = MAX_STORED_BYTES if of_a_run or in_a_snapshot else MAX_BYTES
     tree = read_yaml(path, f"the config {path}", "Name a YAML file.", most_bytes)

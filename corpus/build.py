@@ -3,6 +3,7 @@
 import functools
 import itertools
 import os
+import tempfile
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -78,8 +79,10 @@ class Builder:
             index |= self._joined(self._examples, CachedTokens(self.store, index, rebuildable=True))
         index |= {"files": _listing_key(files), "made_for": self.made_for, "twins": _twins(entries)}
         if not self.store.get("tokenizer_config.json")[0]:
-            with self.store.blamed("write to"):
-                self._tokenizer.save(self.store.folder)
+            with tempfile.TemporaryDirectory() as scratch:  # The store can take rival writers.
+                self._tokenizer.save(scratch)
+                for name in ("tokenizer.json", "tokenizer_config.json"):
+                    self.store.write(name, Path(scratch, name).read_bytes())
         self._replace_index(index, files)
         return CachedTokens(self.store, index, rebuildable=True)
 

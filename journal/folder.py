@@ -14,7 +14,7 @@ from typing import Any
 from ..common.errors import InputError, reason_of
 from ..common.paths import Path, as_path, is_remote
 from ..common.run_files import CONFIG, LAUNCH, OF_A_RUN, VERSIONS, is_run_folder
-from ..common.storage import children, fresh, make_folder, write_atomically, write_json
+from ..common.storage import children, fresh, make_folder, size_of, write_atomically, write_json
 from ..configs.loading import read_tree, stored_config
 from ..configs.schema import RunConfig
 from .lines import Row, parse_row, raw_lines, read_rows
@@ -134,6 +134,15 @@ class RunFolder:
             names = {path.name for path in children(self.path)}
             if not all("event" in (parse_row(line) or ()) for line in islice(raw_lines(self.events_path), 1)):
                 return self.events_path.name
+            if self.metrics_path.name in names and not size_of(
+                self.metrics_path
+            ):  # A launcher's journal leaves that.
+                names.remove(self.metrics_path.name)
+            for claim in children(self.claims_path):
+                if claim.name.isdecimal() and (
+                    claim.is_dir() or not b'{"host"'.startswith(claim.read_bytes()[:7])
+                ):
+                    return self.claims_path.name
             return next((name for name in OF_A_RUN if name in names), None)
         return None
 
@@ -193,7 +202,8 @@ class RunFolder:
 
     def delete_checkpoint(self, step: int | str) -> None:
         self.require_ours()
-        fresh(self.checkpoint_path(step) / MARKER).unlink(missing_ok=True)
+        if not os.path.islink(self.checkpoint_path(step)):
+            fresh(self.checkpoint_path(step) / MARKER).unlink(missing_ok=True)
         _delete_our_files(self.checkpoint_path(step))
 
     def discard_checkpoint(self, step: int) -> None:
@@ -251,8 +261,10 @@ def find_checkpoint(text: str | os.PathLike[str]) -> tuple[RunFolder, int]:
 
 def _delete_our_files(checkpoint: Path) -> None:
     """Notes or exports that a user has put beside them stay, and with them the folder."""
+    if os.path.islink(checkpoint):  # What it leads to is another run's.
+        os.unlink(checkpoint)
     for path in children(checkpoint):
-        if _IN_A_CHECKPOINT.fullmatch(path.name) and path.is_dir():
+        if _IN_A_CHECKPOINT.fullmatch(path.name) and path.is_dir() and not os.path.islink(path):
             path.rmtree()
         elif _IN_A_CHECKPOINT.fullmatch(path.name):
             path.unlink(missing_ok=True)

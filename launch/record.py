@@ -109,6 +109,7 @@ class Launch:
 def place_for_record(folder: RunFolder, launcher: Launcher) -> Path:
     """The run folder, unless it lies on a volume that only the hosts mount."""
     if launcher.sees_local_files or is_remote(folder.path) or folder.path.parent.exists():
+        folder.check_not_foreign()
         folder.check_writable()
         return folder.launch_path
     return _stand_in(folder)

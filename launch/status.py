@@ -5,6 +5,7 @@ from typing import Any
 import yaml
 
 from ..common.errors import Exit, InputError
+from ..common.run_files import holds_a_run
 from ..journal import RunFolder
 from ..journal.endings import STATE_BY_LAST_EVENT
 from ..journal.faults import first_fault
@@ -20,6 +21,8 @@ def run_status(folder: RunFolder, trust: bool = False) -> dict[str, Any]:
     launch = load_launch(folder, trust)
     if not launch:
         folder.require_run()
+        if not holds_a_run(folder.path):
+            raise InputError(f"{folder.path} holds no run: its config.yaml is not meshrun's. Name a run.dir.")
     events, metrics = last_rows(folder.events_path), last_rows(folder.metrics_path)
     state, detail = _state(launch, events)
     started = max(

@@ -52,7 +52,7 @@ def supervise(
     is alive while `on_restart` runs, so it may write to the run's journal.
     """
     folder = RunFolder(job.run_dir)
-    tally = Tally(step=saved_step(folder))
+    tally, existed = Tally(step=saved_step(folder)), os.path.exists(folder.path)
     with stop_requests() as stops:
         for attempt in itertools.count(1):
             ending = _attempt(job, command, logs, stops, lambda: tally.members(job.processes, job.restart))
@@ -61,6 +61,9 @@ def supervise(
                 return Exit(ending.status)
             if stops and ending.status == Exit.START_AGAIN:
                 break
+            if existed and not os.path.exists(folder.path):  # A restart would begin a new run there.
+                _say(f"{ending}, and {folder.path} is gone. If it has moved, launch its config.yaml.")
+                return Exit.FAILED
             delay = tally.delay_after(ending.process, ending.status, job.restart, folder)
             if stops or delay is None:
                 _say(f"{ending}. " + ("Stopped without saving." if stops else job.restart.giving_up))

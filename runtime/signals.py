@@ -17,7 +17,7 @@ class Interrupts:
     """Turns a signal or a callback's error into a request to save and stop, at the same step on every host."""
 
     def __init__(self) -> None:
-        self._requested = self._interrupted = False
+        self._requested = self._interrupted = self._agreed = False
         self._turns = itertools.count()  # Not steps, which a rollback repeats.
 
     def __enter__(self) -> Self:
@@ -42,7 +42,9 @@ class Interrupts:
     def should_stop(self) -> bool:
         """Every host must ask at the same points."""
         if hosts.several():
-            return multihost_utils.reached_preemption_sync_point(next(self._turns))
+            # It is true only once, and a rollback may come between that and the save.
+            self._agreed = self._agreed or multihost_utils.reached_preemption_sync_point(next(self._turns))
+            return self._agreed
         return self._requested
 
     def _receive(self, number: int, _: object) -> None:

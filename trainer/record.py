@@ -63,8 +63,11 @@ def record_start(
     journal: Journal,
 ) -> None:
     """On the leader, once the state of that step is restored. With nothing left to train, it changes nothing."""
-    before = folder.config() if origin and origin.folder.path == folder.path else origin and origin.config
-    changes = _changed_keys(before, config) if before else {}
+    changes = _changed_keys(origin.config, config) if origin else {}
+    # The checkpoint knows nothing of a later start, or a rollback. config.yaml does, but may have been edited.
+    if origin and origin.folder.path == folder.path:
+        changes.pop("data.skip_batches", None)
+        changes |= _changed_keys(folder.config(), config)
     shown = ", ".join(
         f"{key} from {old!s:.{_MOST_SHOWN}} to {new!s:.{_MOST_SHOWN}}" for key, (old, new) in changes.items()
     )

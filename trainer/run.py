@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from ..common.errors import Explained, RunError
+from ..common.errors import Explained, InputError, RunError
 from ..common.paths import as_path
 from ..common.process import library_call
 from ..common.tables import Table
@@ -95,7 +95,10 @@ def train_since(
     if (step := int(state.step)) < plan.config.run.steps:
         moved = plan.folder.path != as_path(config.run.dir)
         command = f"`meshrun train {plan.folder.config_path}`" if moved else "The same command"
-        raise Stopped(f"Saved step {step} in {plan.folder.path}. {command} carries on from there.")
+        # A launcher would start again in the old place, and from step 0.
+        raise (InputError if moved and hosts.launched() else Stopped)(
+            f"Saved step {step} in {plan.folder.path}. {command} carries on from there."
+        )
     hosts.barrier("journal closed")
     return state, plan.folder
 

@@ -78,12 +78,17 @@ def listed(name: str, folder: str, suffix: str) -> list[str]:
 
 def _runs_meant(name: str) -> list[str]:
     """A name in a folder of runs, or close to a run's, is a slip. `gpt2` beside a run `gpt2-tuned` is not."""
-    runs = [each.name for each in children(as_path(name).parent) if is_run_folder(each)]
-    return (
-        runs
-        if "/" in name
-        else difflib.get_close_matches(name, [run for run in runs if name not in run], cutoff=0.8)
-    )
+    top, _, inside = name.partition("/")
+    here = [each.name for each in children(as_path("."))]
+    if not inside:
+        runs = [each for each in here if name not in each]
+        return [
+            each for each in difflib.get_close_matches(name, runs, cutoff=0.8) if is_run_folder(as_path(each))
+        ]
+    near = [f"{each}/{inside}" for each in difflib.get_close_matches(top, here, cutoff=0.8)]
+    return [each.name for each in children(as_path(top)) if is_run_folder(each)] or [
+        each for each in near if is_run_folder(as_path(each))
+    ]
 
 
 def read_json(file: Path, key: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from ...common.errors import InputError
 from ...common.paths import Path, as_path
 from ...common.plugins import refuse_code_in
-from ...common.run_files import CONFIG, is_run_folder
+from ...common.run_files import CONFIG, holds_a_run
 from ..families import family_of
 from ..families.subclasses import is_stored, with_base
 from .config_json import TRAINING_KEYS, keys_from_hub
@@ -25,7 +25,7 @@ type Tree = dict[str, Any]
 def run_behind(name: str) -> Path | None:
     """The run folder, if the name is `RUN` or `RUN/checkpoints/STEP`."""
     path = as_path(re.sub(r"/checkpoints/\d+/*$", "", name))
-    ours = (path / CONFIG).exists() and (is_run_folder(path) or any(path.glob("checkpoints/*/meshrun.json")))
+    ours = (path / CONFIG).exists() and holds_a_run(path)
     return path if ours and not (path / "config.json").exists() else None
 
 

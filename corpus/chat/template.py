@@ -9,7 +9,8 @@ import re
 from collections.abc import Iterator, Mapping, Sequence, Sized
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError, meta, nodes
+from jinja2 import TemplateError, meta, nodes, pass_environment
+from jinja2.filters import sync_do_sum
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ...common.errors import InputError
@@ -50,6 +51,14 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().call_binop(context, operator, left, right)
 
 
+@pass_environment
+def _sum(environment: Any, items: Any, attribute: Any = None, start: Any = 0) -> Any:
+    """An item at a time, where Python's own would join a million lists in one operation."""
+    for item in items:
+        start = sync_do_sum(environment, [item], attribute, start)
+    return start
+
+
 @contextlib.contextmanager
 def _in_time() -> Iterator[None]:
     try:
@@ -66,6 +75,7 @@ class Template:
         """`settings` are the tokenizer's."""
         self.source = source
         jinja = _Sandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
+        jinja.filters["sum"] = _sum
         jinja.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
         tokens = {role: token for role, token in settings.items() if role.endswith("_token")}
         given = tokens | {"raise_exception": _refuse, "strftime_now": _DATE.strftime}

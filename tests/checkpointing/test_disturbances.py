@@ -1,6 +1,9 @@
 """What people do to a run's folders while it trains."""
 
+import os
 import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -10,8 +13,20 @@ from meshrun.common.paths import as_path
 from meshrun.configs import RunError, load_config
 from meshrun.configs.hub.weight_files import stored_tensors
 from meshrun.journal.lines import last_rows
+from meshrun.launch.processes import free_port
 from meshrun.trainer import train
-from tests.support import REFERENCES, assert_trees_equal, events, kept_steps, losses, scalar, write_documents
+from tests.support import (
+    REFERENCES,
+    ROOT,
+    SCALAR,
+    TINY,
+    assert_trees_equal,
+    events,
+    kept_steps,
+    losses,
+    scalar,
+    write_documents,
+)
 
 
 def at_step(step, act):
@@ -67,3 +82,51 @@ def test_files_whose_owner_has_no_name_are_read(tmp_path, monkeypatch):
     monkeypatch.setattr("pwd.getpwuid", lambda uid: {}[uid])
     assert last_rows(as_path(tmp_path / "events.jsonl")) == [{"event": "start"}]
     assert stored_tensors(str(REFERENCES / "gpt2"))
+
+
+def test_the_retry_of_a_save_that_was_to_stay_stays(tmp_path, monkeypatch):
+    commit = DurableTier.commit
+    monkeypatch.setattr(DurableTier, "commit", lambda tier, info: 1 / (info.step - 4) and commit(tier, info))
+    train(scalar(f"run.dir={tmp_path}", "checkpoint={every: 1, keep: 1, keep_every: 4}", "run.steps=7"))
+    assert kept_steps(tmp_path) == [5, 7]
+
+
+CALLBACK_ON_ONE_HOST = """
+import os, signal, sys
+from meshrun.configs import load_config
+from meshrun.trainer import Stopped, train
+
+def stop(row):
+    if row["step"] == 3:
+        os.kill(os.getpid(), signal.SIGTERM)
+
+try:
+    train(load_config("quickstart", sys.argv[1:]), stop if os.environ["MESHRUN_PROCESS"] == "0" else None)
+except Stopped:
+    sys.exit(75)
+"""
+
+
+@pytest.mark.slow
+def test_hosts_stop_together_when_only_one_has_a_callback(tmp_path):
+    job = {
+        "MESHRUN_COORDINATOR": f"127.0.0.1:{free_port()}",
+        "MESHRUN_PROCESSES": "2",
+        "PYTHONPATH": str(ROOT),
+    }
+    command = [
+        sys.executable,
+        "-c",
+        CALLBACK_ON_ONE_HOST,
+        *TINY,
+        *SCALAR,
+        "run.steps=1e5",
+        f"run.dir={tmp_path}",
+    ]
+    hosts = [subprocess.Popen(command, env=os.environ | job | {"MESHRUN_PROCESS": n}) for n in "01"]
+    try:
+        assert [host.wait(120) for host in hosts] == [75, 75]
+    finally:
+        for host in hosts:
+            host.kill()
+    assert kept_steps(tmp_path) == [len(losses(tmp_path))]

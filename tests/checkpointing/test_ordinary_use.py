@@ -18,6 +18,7 @@ from meshrun.configs import InputError, load_config
 from meshrun.configs.data import Source
 from meshrun.journal.folder import RunFolder
 from meshrun.journal.lock import RunLock
+from meshrun.journal.writer import Journal
 from meshrun.launch.local import Local
 from meshrun.launch.record import Launch, load_launch
 from meshrun.trainer import train
@@ -77,6 +78,7 @@ def write(path, text="mine"):
         "events.jsonl",
         "checkpoints/1000/model.pt",
         "frozen/a",
+        "claims/1",
     ],
 )
 def test_a_folder_with_someone_elses_files_is_refused_untouched(name, tmp_path):
@@ -88,9 +90,32 @@ def test_a_folder_with_someone_elses_files_is_refused_untouched(name, tmp_path):
 
 
 def test_another_tools_config_is_no_run(tmp_path, capsys):
-    write(tmp_path / "config.yaml", "epochs: 3")
+    write(tmp_path / "config.yaml", "run: {steps: 5}")
     assert run(["status", str(tmp_path)]) == run(["config", f"model.init_from={tmp_path}"]) == 2
     assert capsys.readouterr().err.count("holds no run") == 2
+
+
+def test_a_launchers_note_of_a_restart_before_the_first_start_makes_no_folder_foreign(tmp_path):
+    with Journal(RunFolder(tmp_path)) as journal:
+        journal.event("restart", attempt=1, process=0, status=-9, delay=0)
+    assert plan_run(scalar(f"run.dir={tmp_path}")).origin is None
+
+
+def test_retention_follows_no_link_into_another_run(tmp_path):
+    train(scalar(f"run.dir={tmp_path}/a", "checkpoint={every: 3, keep: 1}"))
+    before = contents(tmp_path / "a")
+    shutil.copytree(tmp_path / "a", tmp_path / "b", ignore=shutil.ignore_patterns("6"))
+    (tmp_path / "b/checkpoints/6").symlink_to(tmp_path / "a/checkpoints/6")
+    train(load_config(tmp_path / "b/config.yaml", ["run.steps=7"]))
+    assert (contents(tmp_path / "a"), kept_steps(tmp_path / "b")) == (before, [7])
+
+
+def test_an_edit_of_the_stored_config_is_recorded(tmp_path):
+    train(scalar(f"run.dir={tmp_path}"))
+    stored = tmp_path / "config.yaml"
+    stored.write_text(stored.read_text().replace("clip_norm: 1.0", "clip_norm: 2.0"))
+    train(load_config(stored, ["run.steps=7"]))
+    assert events(tmp_path, "config_changed")[0]["keys"]["optimizer.clip_norm"] == [1, 2]
 
 
 def test_a_users_files_in_a_run_survive_retention_and_resumes(tmp_path):

@@ -1,11 +1,15 @@
 """Someone else's run folder is data."""
 
+import dataclasses
 import json
 import shutil
 import sys
+from types import SimpleNamespace
 
 import pytest
 
+from meshrun.checkpointing.info import find_info
+from meshrun.checkpointing.weights import whole_model
 from meshrun.cli.main import run
 from meshrun.common.plugins import import_plugin
 from meshrun.common.process import library_call
@@ -61,6 +65,30 @@ def test_no_command_imports_what_lies_in_the_folder(key, inside, theirs, monkeyp
     assert not (folder / "marker.py.ran").exists()
 
 
+@pytest.mark.parametrize("reader", ["runpy:run_path", "numpy:load"])
+def test_no_library_is_made_to_read_a_file_of_theirs(reader, theirs, capsys):
+    folder = RunFolder(theirs("task.name", "meshrun.trainer.tasks"))
+    record = folder.checkpoint_record(2)
+    record["config"]["task"]["name"] = "pretrain"
+    record["config"]["data"]["eval"] = [{"path": "theirs/marker.py", "format": reader}]
+    folder.commit_checkpoint(2, record)
+    assert run(["eval", "theirs"]) == 2
+    assert "a library's function. If you trust it" in capsys.readouterr().err
+
+
+def test_a_run_that_lacks_its_versions_is_still_data(theirs):
+    (theirs("task.name", "theirs.marker") / "versions.json").unlink()
+    with pytest.raises(ValueError, match="MESHRUN_TRUST"):
+        load_config("theirs/config.yaml")
+
+
+def test_a_source_of_weights_brings_no_code(theirs):
+    info = find_info(str(theirs("task.name", "marker")))
+    info = dataclasses.replace(info, config=info.config.with_keys("model", family="theirs.marker:Thing"))
+    with pytest.raises(ValueError, match="MESHRUN_TRUST"):
+        whole_model(info, SimpleNamespace(config=tiny()))
+
+
 def test_code_outside_the_folder_or_trusted_is_used(theirs, tmp_path, monkeypatch):
     (tmp_path / "marker.py").write_text(MARKER)
     assert load_config(theirs("task.name", "marker") / "config.yaml").task.name == "marker:Thing"
@@ -78,12 +106,14 @@ def test_a_library_finds_none_of_its_optional_imports_in_the_folder(theirs, tmp_
     monkeypatch.chdir(tmp_path / "theirs")
     with library_call():
         assert import_plugin("hopeful:marker", "task.name") is None
+        import_plugin("meshrun.trainer.tasks:Pretrain", "task.name")
+        assert str(tmp_path / "theirs") not in sys.path
 
 
 def test_a_mistyped_run_is_not_looked_up_on_the_hub(theirs, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_: pytest.fail("asked the Hub"))
     shutil.copytree(tmp_path / "theirs", tmp_path / "runs/first")
-    assert run(["sample", "runs/frist"]) == run(["sample", "thiers"]) == 2
+    assert run(["sample", "runs/frist"]) == run(["sample", "thiers"]) == run(["sample", "run/first"]) == 2
     said = capsys.readouterr().err
     assert ("beside it are first." in said, "beside it are theirs." in said) == (True, True)
 
@@ -94,6 +124,7 @@ def test_a_mistyped_run_is_not_looked_up_on_the_hub(theirs, tmp_path, monkeypatc
         "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
         "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(99) }}",
         "{{ [] | slice(999999999999) | select | list }}",
+        "{{ ((range(99999) | list) * 10) | batch(1) | sum(start=[]) }}",
         "{{ 9 ** (9 ** 9) }}",
         "{{ 'a' * 99999999999 }}",
     ],
