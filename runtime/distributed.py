@@ -11,7 +11,7 @@ from ..common.process import set_environment
 from . import hardware
 from .cluster_env import Membership, find_membership, gpu_share, whole_number
 from .console import in_notebook
-from .environment import configure_jax
+from .environment import configure_jax, on_the_cpu, set_option
 from .hosts import gather, number, several
 from .jax_internals import backends_are_initialized, moved
 
@@ -33,6 +33,10 @@ def join() -> None:
     if not several():
         raise moved("the client of jax.distributed")
     _share_gpus()
+    if (
+        on_the_cpu()
+    ):  # JAX's cache would serve only the first process, and their collectives would never meet.
+        set_option("jax_compilation_cache_dir", None)
 
 
 def leave() -> None:
