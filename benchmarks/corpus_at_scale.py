@@ -46,8 +46,8 @@ def write_corpus(folder: Path, files: range, characters: int) -> None:
 
 
 def cache_of(text: Path, bucket: Path) -> str:
-    prepare(load_config("quickstart", [f"data={{train: {text}, cache: {bucket / text.name}}}"]))
-    (folder,) = (bucket / text.name).iterdir()
+    prepare(load_config("quickstart", [f"data={{train: {text}, cache: {text}-cache}}"]))
+    (folder,) = Path(f"{text}-cache").iterdir()
     return f"gs://bucket/{folder.relative_to(bucket)}"
 
 
@@ -115,9 +115,9 @@ def one_more(scratch: Path, _: Any, tokenizer: str) -> tuple[str, bool]:
     write_corpus(scratch / "text", range(1000), 1_000_000)
     first = seconds()
     write_corpus(scratch / "text", range(1000, 1001), 1_000_000)
-    second = seconds()
+    second, idle = seconds(), seconds()
     return (
-        f"1,000 files of 1 MB take {first:.1f} s, one more {second:.2f} s: {second / first:.1%}",
+        f"1,000 x 1 MB take {first:.1f} s, one more {second:.2f} s ({second / first:.1%}), none {idle:.2f} s",
         second <= 0.05 * first,
     )
 
