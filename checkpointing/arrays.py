@@ -20,7 +20,7 @@ from jaxtyping import PyTree
 from ..common.errors import RunError
 from ..common.paths import Path
 from ..common.process import on_return
-from ..common.storage import make_folder, write_atomically
+from ..common.storage import PASSING_ERRORS, make_folder, write_atomically
 from ..journal import Damaged
 from ..journal.folder import ORBAX_MARKER
 from ..models.trees import path_names
@@ -30,8 +30,7 @@ from .checksums import Checksummer
 
 # These say nothing about the checkpoint, which may be read at the next try.
 _NOT_DAMAGE = re.compile(
-    r"UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED|Out of memory"
-    r"|ExpiredToken|^(Permission|Connection\w*|Timeout|Http|Memory)Error"
+    rf"{PASSING_ERRORS}|Out of memory|ExpiredToken|^(Permission|Connection\w*|Timeout|Http|Memory)Error"
 )
 
 

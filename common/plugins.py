@@ -1,5 +1,6 @@
 """A user's own class or function, named as `module:name`."""
 
+import hashlib
 import importlib
 import importlib.util
 import inspect
@@ -53,6 +54,12 @@ def call_plugin(text: str, key: str, what: str, argument: Any) -> Any:
     except TypeError as error:
         raise InputError(f"{key}={text}: {error}. Name a function of one argument, {what}.") from None
     return function(argument)
+
+
+def code_digest(text: str) -> str | None:
+    """Of the file of a plug-in that has been imported. What that file imports in turn is not covered."""
+    file = getattr(sys.modules.get(text.partition(":")[0]), "__file__", None)
+    return file and hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16]
 
 
 def refuse_code_in(folder: str | os.PathLike[str], stored: object) -> None:

@@ -9,6 +9,8 @@ from typing import Any
 from .errors import InputError
 from .paths import Path, file_system, is_remote
 
+# TensorStore's errors that say nothing about what is stored, which may be read at the next try.
+PASSING_ERRORS = "UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXHAUSTED"
 _CONCURRENT_REQUESTS = 384  # A batch's rows are read at once.
 
 

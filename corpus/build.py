@@ -15,14 +15,13 @@ from tqdm import tqdm
 
 from ..common.errors import InputError
 from ..common.paths import Path
-from ..common.plugins import is_plugin_name
+from ..common.plugins import code_digest, import_plugin, is_plugin_name
 from ..configs.data import Source
 from .cache.hashing import Hashed
 from .cache.packs import FORMAT, INDEX, CachedTokens, Entry, PackWriter, index_of, stored_entries
 from .cache.store import Store
 from .examples.base import Examples, Unusable
 from .files import File, Piece, Span, plan_pieces
-from .formats.plugins import code_digest
 from .readers import Advance, Document, Passage, bad_record, read_documents, read_records
 from .remote import unpinned
 from .tokenizer import Tokenizer
@@ -41,7 +40,9 @@ def file_key(file: File) -> str:
 
 
 def how_it_is_read(source: Source) -> list[Any]:
-    code = source.format and is_plugin_name(source.format) and code_digest(source.format, "format")
+    if code := source.format and is_plugin_name(source.format):
+        import_plugin(str(source.format), "format")
+        code = code_digest(str(source.format))
     return [source.field, source.label_field, source.columns, source.format, code]
 
 

@@ -134,9 +134,8 @@ class RunFolder:
             names = {path.name for path in children(self.path)}
             if not all("event" in (parse_row(line) or ()) for line in islice(raw_lines(self.events_path), 1)):
                 return self.events_path.name
-            if self.metrics_path.name in names and not size_of(
-                self.metrics_path
-            ):  # A launcher's journal leaves that.
+            # A launcher's journal leaves an empty one.
+            if self.metrics_path.name in names and not size_of(self.metrics_path):
                 names.remove(self.metrics_path.name)
             for claim in children(self.claims_path):
                 if claim.name.isdecimal() and (

@@ -3,13 +3,11 @@
 import contextlib
 import hashlib
 import json
-import pathlib
-import sys
 from typing import Any
 
 from ..checkpointing.info import CheckpointInfo, find_info
 from ..common.errors import InputError
-from ..common.plugins import is_plugin_name
+from ..common.plugins import code_digest, is_plugin_name
 from ..configs.hub.init_from import KEY, run_behind
 from ..configs.hub.weight_files import stored_tensors
 from ..configs.run import LENGTHS
@@ -43,15 +41,10 @@ def source_digest(config: RunConfig, origin: CheckpointInfo | None) -> str | Non
 
 
 def code_digests(config: RunConfig) -> dict[str, str]:
-    """Of the file of each plug-in, once it is imported. What that file imports in turn is not covered."""
+    """Of each plug-in, by its module."""
     names = config.model.family, config.task.name, config.optimizer.name, config.optimizer.schedule
-    modules = (sys.modules.get(name.partition(":")[0]) for name in names if is_plugin_name(name))
-    files = {
-        module.__name__: file for module in modules if module and (file := getattr(module, "__file__", None))
-    }
-    return {
-        name: hashlib.sha256(pathlib.Path(file).read_bytes()).hexdigest()[:16] for name, file in files.items()
-    }
+    plugins = filter(is_plugin_name, names)
+    return {name.partition(":")[0]: digest for name in plugins if (digest := code_digest(name))}
 
 
 def record_start(
@@ -63,9 +56,10 @@ def record_start(
     journal: Journal,
 ) -> None:
     """On the leader, once the state of that step is restored. With nothing left to train, it changes nothing."""
+    resuming = origin and origin.folder.path == folder.path
     changes = _changed_keys(origin.config, config) if origin else {}
     # The checkpoint knows nothing of a later start, or a rollback. config.yaml does, but may have been edited.
-    if origin and origin.folder.path == folder.path:
+    if resuming:
         changes.pop("data.skip_batches", None)
         changes |= _changed_keys(folder.config(), config)
     shown = ", ".join(
@@ -75,7 +69,7 @@ def record_start(
         if changes.keys() - {f"run.{name}" for name in LENGTHS}:
             say(f"No step is left to train, so config.yaml stays as it was, without these changes: {shown}.")
         return
-    if origin and origin.folder.path == folder.path:  # A new run has written it already.
+    if resuming:  # A new run has written it already.
         folder.write_config(config.to_yaml())
     if changes:
         journal.event("config_changed", step=step, keys=changes)

@@ -78,9 +78,8 @@ class Trainer:
             self.train_step.state_shapes, self.checkpoints.checksummer, journal, goodput
         )
         self.timer, self._last_loss = StepTimer(goodput), None
-        self._has_callback = hosts.first(
-            callback is not None
-        )  # On any host, as all must take the same turns.
+        # On any host, as all must take the same turns.
+        self._has_callback = hosts.first(callback is not None)
         self._go_on_from_state()
         services.callback(lambda: self.batches.close())
         start(goodput.during("steps"))

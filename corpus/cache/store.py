@@ -11,9 +11,8 @@ import tensorstore as ts
 
 from ...common.errors import InputError, RunError, reason_of
 from ...common.paths import Path, is_remote
-from ...common.storage import kvstore_spec
+from ...common.storage import PASSING_ERRORS, kvstore_spec
 
-_PASSING = re.compile("UNAVAILABLE|DEADLINE_EXCEEDED|ABORTED|PERMISSION_DENIED|UNAUTHENTICATED|RESOURCE_EXH")
 _READS_AT_ONCE = 1024
 
 
@@ -78,7 +77,7 @@ class Store:
 
     def lost(self, error: Exception, mend: Callable[[], str]) -> CacheLost:
         """Unless the storage has only failed to answer, `mend` does what it can and tells the way out."""
-        if _PASSING.match(str(error)) or (
+        if re.match(PASSING_ERRORS, str(error)) or (
             isinstance(error, OSError) and not isinstance(error, FileNotFoundError)
         ):
             return CacheLost(

@@ -29,16 +29,6 @@ PADDING, FIRST, GIVEN, TRAINED = range(KINDS)
 _OPEN_ROWS = 32
 _RULES = 3
 """Raise it when the same records would give other rows or counts."""
-_NOTICES = {
-    "trailing": "{:,} messages follow the last trained reply, and are left out. Add the reply to them, if there is one",
-    "bare": "{:,} records have an empty prompt, so their reply is trained with nothing before it. "
-    "Fill it in, or remove them, unless that is meant",
-    "repeated": "{:,} records have a reply that begins with their `prompt`, which is then there twice. "
-    "Remove it from the reply, unless that is meant",
-    "whole texts": "{:,} pairs repeat their `prompt` in both `chosen` and `rejected`. It is read once",
-    "null arguments": "{:,} tool calls have null arguments, which are kept. If a table filled them in, "
-    "use its Parquet or Arrow files, or remove them. If they are meant, store the arguments as a string",
-}
 
 
 class Conversations(Examples):
@@ -56,8 +46,8 @@ class Conversations(Examples):
                     f"data.chat_template: cannot read {file} ({error}). Name a Jinja file."
                 ) from None
             tokenizer.settings.pop("chat_templates", None)
-        self.default_template = self._template = tokenizer.settings.get("chat_template") or PLAIN_TEMPLATE
-        self._renderer = Renderer(tokenizer, self._template, config.data.seq_len)
+        self.default_template = tokenizer.settings.get("chat_template") or PLAIN_TEMPLATE
+        self._renderer = Renderer(tokenizer, self.default_template, config.data.seq_len)
         self._length = config.data.seq_len
 
     @property
@@ -105,10 +95,10 @@ class Conversations(Examples):
             summary += (
                 f", {counts['equal']:,} dropped as pairs that are equal within data.seq_len={self._length}"
             )
-        if counts["conversations"] and self._template == PLAIN_TEMPLATE:
+        if counts["conversations"] and self.default_template == PLAIN_TEMPLATE:
             self.tokenizer.settings["chat_template"] = PLAIN_TEMPLATE
             summary += ", in a plain chat template as the tokenizer has none"
-        return ".\n  ".join([summary, *notices(counts), *_own_notices(counts)])
+        return ".\n  ".join([summary, *notices(counts)])
 
     def _read(self, fields: Fields, source: Source, found: Counter[str]) -> list[Marked]:
         names = layouts.MESSAGES if source.field == "text" else (source.field,)
@@ -186,10 +176,6 @@ class Conversations(Examples):
             return []
         counts["truncated"] += any(len(ids) > length for ids, _ in together)
         return [KINDS * ids[:length] + np.r_[FIRST, GIVEN + trained[1:length]] for ids, trained in together]
-
-
-def _own_notices(counts: Counter[str]) -> list[str]:
-    return [sentence.format(counts[key]) for key, sentence in _NOTICES.items() if counts[key]]
 
 
 def unpack(cells: Ids) -> dict[str, np.ndarray]:

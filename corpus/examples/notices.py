@@ -23,6 +23,14 @@ _SENTENCES = {
     "unscored": "{:,} later replies are not scored, as the chat template rewrites the turns before them. "
     "End each pair at its first differing reply, or set data.chat_template",
     "no prompt": "{:,} pairs have no prompt and share no beginning. Give them a `prompt`",
+    "trailing": "{:,} messages follow the last trained reply, and are left out. Add the reply to them, if there is one",
+    "bare": "{:,} records have an empty prompt, so their reply is trained with nothing before it. "
+    "Fill it in, or remove them, unless that is meant",
+    "repeated": "{:,} records have a reply that begins with their `prompt`, which is then there twice. "
+    "Remove it from the reply, unless that is meant",
+    "whole texts": "{:,} pairs repeat their `prompt` in both `chosen` and `rejected`. It is read once",
+    "null arguments": "{:,} tool calls have null arguments, which are kept. If a table filled them in, "
+    "use its Parquet or Arrow files, or remove them. If they are meant, store the arguments as a string",
 }
 
 

@@ -1,9 +1,7 @@
 """A user's own reader of files, or a source of records such as Grain's."""
 
-import hashlib
 import inspect
 import itertools
-import pathlib
 import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -11,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...common.errors import InputError
-from ...common.plugins import call_plugin, import_plugin
+from ...common.plugins import call_plugin, code_digest, import_plugin
 from ..files import File, Span
 from ..tokens import digest_of
 from .array_records import decoded
@@ -21,12 +19,6 @@ SOURCE = "records"
 _RECORD_BYTES = 1024  # Nobody knows, and pieces are planned by bytes.
 _SAMPLED = 64
 _sources: dict[str, Any] = {}
-
-
-def code_digest(name: str, key: str) -> str:
-    import_plugin(name, key)
-    file = getattr(sys.modules[name.partition(":")[0]], "__file__", None)
-    return hashlib.sha256(pathlib.Path(file).read_bytes() if file else b"").hexdigest()[:16]
 
 
 def describe_source(name: str, key: str) -> File:
@@ -42,7 +34,7 @@ def describe_source(name: str, key: str) -> File:
     else:
         size, sample = 1, [*itertools.islice(source, _SAMPLED)]
     seen = repr([item and _as_record(item, name, "text") for item in map(_plain, sample)])
-    return File(name, size, digest_of(code_digest(name, key), seen), SOURCE)
+    return File(name, size, digest_of(code_digest(name), seen), SOURCE)
 
 
 def read_source(span: Span, field: str) -> Records:
