@@ -38,7 +38,7 @@ class Workload:
                 f"{mesh.batch_shards} shards, times step.microbatches={step.microbatches}). "
                 f"Use a multiple of {parts}, such as {batch - extra + parts}, or change the mesh."
             )
-        if mesh.stage > 1 and not plan_pipeline(mesh, self.model.layers, batch, step):
+        if mesh.stage > 1 and not plan_pipeline(mesh, self.model.main_group.repeats, batch, step):
             return (
                 f"step.interleave={step.interleave} needs step.microbatches to be a multiple of "
                 f"mesh.stage={mesh.stage}. Change either, or set step.interleave=null."

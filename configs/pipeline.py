@@ -18,6 +18,7 @@ class Pipeline:
     """
 
     layers: int
+    """Where layers are unlike, a repeat of their pattern counts as one, here and below."""
     stages: int
     microbatches: int
     virtual_stages: int

@@ -1,7 +1,7 @@
 """Writes docs/config.md from the schema: `python -m meshrun.configs.reference`."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
@@ -9,9 +9,9 @@ from pydantic.fields import FieldInfo
 from ..common.yaml_text import MAX_BYTES, MAX_VALUES
 from .data import Source
 from .families import FAMILIES, CustomConfig
-from .families.llama import RopeScaling
 from .loading import PRESETS
 from .model import LoraConfig, ModelConfig
+from .model.rope import RopeScaling
 from .schema import RunConfig
 from .section import Section
 
@@ -53,24 +53,36 @@ def _lines() -> Iterator[str]:
         if name == "model":
             yield from _table("### lora", LoraConfig)
             for family, shape in (FAMILIES | {"module:Class": CustomConfig}).items():
-                parent = next((each for each in shape.__mro__[1:] if each in FAMILIES.values()), ModelConfig)
-                yield from _table(f"### family: {family}", shape, beyond=parent)
+                yield from _table(f"### family: {family}", shape, _parents(shape) or [ModelConfig])
             yield from _table("### rope_scaling", RopeScaling)
         if name == "data":
             yield from _table("### A source", Source)
 
 
-def _table(title: str, schema: type[Section], beyond: type[Section] = Section) -> Iterator[str]:
-    shared = [f"It has the keys of `{name}`." for name, family in FAMILIES.items() if family is beyond]
-    yield from ("", title, "", " ".join([_one_line(schema.__doc__), *shared]))
+def _parents(shape: type[Section]) -> list[type[Section]]:
+    """The nearest families that it descends from."""
+    older = [each for each in shape.__mro__[1:] if each in FAMILIES.values()]
+    return [
+        each for each in older if not any(other is not each and issubclass(other, each) for other in older)
+    ]
+
+
+def _table(title: str, schema: type[Section], beyond: Sequence[type[Section]] = ()) -> Iterator[str]:
+    parents = " and ".join(f"`{name}`" for name, family in FAMILIES.items() if family in beyond)
+    yield from (
+        "",
+        title,
+        "",
+        _one_line(schema.__doc__) + (f" It has the keys of {parents}." if parents else ""),
+    )
     if rows := list(_rows(schema, beyond)):
         yield from ("", "| key | default | meaning |", "|---|---|---|", *rows)
 
 
-def _rows(schema: type[Section], beyond: type[Section]) -> Iterator[str]:
+def _rows(schema: type[Section], beyond: Sequence[type[Section]]) -> Iterator[str]:
     for key, field in schema.model_fields.items():
-        inherited = beyond.model_fields.get(key)
-        if field.description and not (inherited and inherited.default == field.default):
+        inherited = [parent.model_fields[key].default for parent in beyond if key in parent.model_fields]
+        if field.description and field.default not in inherited:
             default = "" if field.is_required() else f"`{json.dumps(field.default).replace('"', '')}`"
             yield f"| `{key}` | {default} | {_choices(field)}{_one_line(field.description)} |"
 

@@ -35,9 +35,13 @@ class Work:
         )
 
         self.parameters = parameters(model)
-        self.layer_weights = model.attention_weights + model.mlp_weights
+        shapes, self.repeats = model.layer_shapes, model.main_group.repeats
+        self.attention_weights = sum(layer.attention.weights for layer in shapes) / model.layers
+        self.active_mlp_weights = sum(layer.mlp.active_weights for layer in shapes) / model.layers
+        mlp_weights = sum(layer.mlp.weights for layer in shapes) / model.layers
+        self.layer_weights = self.attention_weights + mlp_weights
         self.experts_per_token = getattr(model, "experts_per_token", 1)
-        self.expert_weights = model.mlp_weights if model.expert_count else 0
+        self.expert_weights = mlp_weights if model.expert_count else 0
         self.trained = self._adapter_weights() if model.lora else self.parameters
         self.flops = flops_per_token(model, self.length) * self.tokens
         self.attention_matmuls = attention_matmuls(model, self.length)

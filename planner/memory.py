@@ -47,7 +47,7 @@ def optimizer_bytes(work: Work) -> float:
 
 def memory_of(work: Work, choice: Choice) -> Memory:
     pipeline, mesh = choice.pipeline, choice.mesh
-    share = (pipeline.slots / work.layers if pipeline else 1) / choice.weight_shards
+    share = (pipeline.slots / pipeline.layers if pipeline else 1) / choice.weight_shards
     optimizer = optimizer_bytes(work) * share / (mesh.data if choice.shard_optimizer else 1)
     # A stage that is gathered once is held whole along `fsdp`, and so are its gradients.
     held = share * (mesh.fsdp if pipeline and pipeline.gather_once else 1)
@@ -102,9 +102,8 @@ def _activations(work: Work, choice: Choice, gradients: float) -> float:
     kept = work.layers * saved
     if pipeline:
         # Every forward pass comes before the first backward one, and the head sees all rows at once.
-        kept = (
-            pipeline.ticks * (pipeline.depth * saved + 2 * stream) + 2 * choice.parts * stream * mesh.tensor
-        )
+        chunk = pipeline.depth * work.layers / pipeline.layers * saved
+        kept = pipeline.ticks * (chunk + 2 * stream) + 2 * choice.parts * stream * mesh.tensor
         tokens *= choice.parts
     fresh = gradients if choice.parts == 1 else 0
     return kept + max(layer + gathered, _loss(work, choice, tokens) - fresh)

@@ -53,7 +53,7 @@ def as_configured(work: Work, cluster: Cluster) -> Estimate:
 def pipeline_for(config: RunConfig, mesh: MeshConfig, chip: Chip | None) -> Pipeline | None:
     """On a device that the catalogue lacks, a stage's weights are taken to fit."""
     step = config.step
-    if not (pipeline := plan_pipeline(mesh, config.model.layers, config.data.batch_size, step)):
+    if not (pipeline := plan_pipeline(mesh, config.model.main_group.repeats, config.data.batch_size, step)):
         return None
     if not (chip and chip.memory_gib) or isinstance(config.model, CustomConfig):
         return dataclasses.replace(
@@ -130,7 +130,7 @@ def meshes(work: Work, cluster: Cluster) -> Iterator[MeshConfig]:
         "tensor": _WIDEST_TENSOR,
         "context": work.length // _SHORTEST_SHARE,
         "expert": work.model.expert_count or 1,
-        "stage": work.layers,
+        "stage": work.repeats,
     }
     sizes = [
         [n for n in divisors(devices) if n == 1 or (n <= most and not workload.axis_obstacle(axis, n))]
@@ -151,7 +151,7 @@ def meshes(work: Work, cluster: Cluster) -> Iterator[MeshConfig]:
 def _fitting(work: Work, cluster: Cluster, mesh: MeshConfig, least: StepConfig) -> Estimate | None:
     """With the fewest microbatches that fit. A pipeline chooses its own."""
     rows, fewest = work.config.data.batch_size // mesh.batch_shards, least.microbatches
-    pipeline = _pipeline(mesh.stage, work.layers, rows, fewest, work.config.step.interleave)
+    pipeline = _pipeline(mesh.stage, work.repeats, rows, fewest, work.config.step.interleave)
     if rows % fewest or (mesh.stage > 1 and not pipeline):
         return None
     for times in [1] if pipeline else divisors(rows // fewest):

@@ -92,7 +92,7 @@ def _compute_seconds(
         plain = quick = chip.tflops.get("f32", plain if chip.torus else plain / 2)
     elif work.precision not in _FLOATS:
         quick = chip.tflops.get(work.precision, plain) * efficiency.quantised
-    mlp = model.active_mlp_weights
+    mlp = work.active_mlp_weights
     if experts := model.expert_count:
         # An expert gets only its share of the rows. A matmul with a short side spends longer on filling and
         # draining its tiles, and the more so on a fast chip.
@@ -100,7 +100,7 @@ def _compute_seconds(
         shortness = 1 / rows + 1 / work.stream + choice.mesh.tensor / model.mlp_dim
         mlp *= (1 + efficiency.short_sides * quick * shortness) / efficiency.experts
     blocks = work.layers * (
-        model.attention_weights * (passes + again.projections) + mlp * (passes + again.mlp)
+        work.attention_weights * (passes + again.projections) + mlp * (passes + again.mlp)
     )
     filled = model.head_dim / math.ceil(model.head_dim / chip.matrix_side) / chip.matrix_side
     # A fused kernel computes the scores again in the backward pass. Narrow heads waste half of its matmuls.

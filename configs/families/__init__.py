@@ -7,11 +7,17 @@ from ...common.plugins import is_plugin_name
 from ..model import ModelConfig
 from .bert import BertConfig
 from .custom import CustomConfig
+from .deepseek import DeepseekV3Config, Glm4MoeConfig
 from .gemma import Gemma2Config, Gemma3Config
+from .gemma4 import Gemma4Config
 from .gpt2 import GPT2Config
-from .llama import LlamaConfig, MistralConfig
+from .gpt_oss import GptOssConfig
+from .llama import LlamaConfig, MistralConfig, SmolLM3Config
 from .mixtral import MixtralConfig
+from .olmo3 import Olmo3Config
+from .phi3 import Phi3Config
 from .qwen import Qwen2Config, Qwen3Config, Qwen3MoeConfig
+from .qwen3_5 import Qwen3_5Config, Qwen3_5MoeConfig
 from .vit import ViTConfig
 
 FAMILIES: dict[str, type[ModelConfig]] = {
@@ -23,6 +29,15 @@ FAMILIES: dict[str, type[ModelConfig]] = {
     "gemma3": Gemma3Config,
     "mixtral": MixtralConfig,
     "qwen3_moe": Qwen3MoeConfig,
+    "qwen3_5": Qwen3_5Config,
+    "qwen3_5_moe": Qwen3_5MoeConfig,
+    "gemma4": Gemma4Config,
+    "deepseek_v3": DeepseekV3Config,
+    "glm4_moe": Glm4MoeConfig,
+    "gpt_oss": GptOssConfig,
+    "olmo3": Olmo3Config,
+    "smollm3": SmolLM3Config,
+    "phi3": Phi3Config,
     "gpt2": GPT2Config,
     "bert": BertConfig,
     "vit": ViTConfig,

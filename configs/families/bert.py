@@ -1,6 +1,7 @@
 from typing import Self
 
 from ..model import HUB_SHAPE, Hub, hub_shape
+from ..model.layers import Projections
 from ..section import Positive, Size
 from .classifier import ClassifierConfig
 
@@ -24,6 +25,12 @@ class BertConfig(ClassifierConfig):
             "position_embedding_type": ("absolute",),
             "tie_word_embeddings": (True,),
         },
+    )
+    projections = Projections(
+        *(f"attention.self.{each}" for each in ("query", "key", "value")),
+        "attention.output.dense",
+        up="intermediate.dense",
+        down="output.dense",
     )
 
     family: str = "bert"
@@ -49,9 +56,9 @@ class BertConfig(ClassifierConfig):
         return ("classify", "mlm") if self.labels else ("mlm", "classify")
 
     @property
-    def vector_weights(self) -> int:
+    def outer_vectors(self) -> int:
         head = self.d_model + len(self.labels) if self.labels else 3 * self.d_model + self.vocab
-        return self.biases_and_layer_norms + (self.longest_row + self.token_types) * self.d_model + head
+        return (2 + self.longest_row + self.token_types) * self.d_model + head
 
     @property
     def table_weights(self) -> int:

@@ -20,5 +20,5 @@ class CustomConfig(ImageConfig):
         return ("classify",) if self.image_size else ("pretrain", "sft", "dpo", "mlm", "classify")
 
     @property
-    def vector_weights(self) -> int:
+    def outer_vectors(self) -> int:
         return 0

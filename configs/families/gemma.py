@@ -3,8 +3,10 @@ from typing import Any, ClassVar, Self
 from pydantic import model_validator
 
 from ..model import Hub, hub_shape
+from ..model.layers import Heads
+from ..model.rope import by_layer_type, local_theta_from_hub
 from ..section import DERIVED, Count, Positive, Size
-from .llama import HUB_FIXED, HUB_KEYS, LlamaConfig, full_layers
+from .llama import HUB_KEYS, LlamaConfig, every_nth, full_layers
 
 _KEYS = HUB_KEYS | {
     "attention_bias": "attention_bias",
@@ -18,9 +20,8 @@ _DEFAULTS = hub_shape(26, 2304, 8, 9216) | {
     "query_pre_attn_scalar": 256,
     "vocab_size": 256_000,
 }
-_UNSCALED = (("rope_type", "default"), ("type", "default"), ("partial_rotary_factor", 1))
 _GELU = ("gelu_pytorch_tanh", "gelu_new")
-_FIXED = HUB_FIXED | {"hidden_activation": _GELU, "hidden_act": (*_GELU, "gelu")}
+_FIXED = {"hidden_activation": _GELU, "hidden_act": (*_GELU, "gelu")}
 
 
 class Gemma2Config(LlamaConfig):
@@ -33,7 +34,7 @@ class Gemma2Config(LlamaConfig):
         _DEFAULTS,
         _FIXED,
     )
-    norms_in_a_block = 4
+    norms_after = True
     full_attention_every: ClassVar[int] = 2
 
     family: str = "gemma2"
@@ -54,17 +55,23 @@ class Gemma2Config(LlamaConfig):
 
     @model_validator(mode="after")
     def _derive_more(self) -> Self:
-        every = self.full_attention_every
-        self._default("full_attention_layers", lambda: tuple(range(every - 1, self.layers, every)))
+        self._default("full_attention_layers", lambda: self.usual_full_layers(self.layers))
         self._default("query_scale_dim", lambda: float(self.head_dim))
         return self
+
+    @classmethod
+    def usual_full_layers(cls, layers: int, every: int | None = None) -> tuple[int, ...]:
+        return every_nth(every or cls.full_attention_every, layers)
+
+    def attention_heads(self, window: int | None) -> Heads:
+        return super().attention_heads(window)._replace(cap=self.attention_cap)
 
     @classmethod
     def from_hub(cls, hf_config: dict[str, Any]) -> dict[str, Any]:
         hf_config.pop("sliding_window_size", None)  # An older name, always beside the newer.
         types, every = hf_config.pop("layer_types", None), hf_config.pop("sliding_window_pattern", None)
-        keys, every = super().from_hub(hf_config), every or cls.full_attention_every
-        full = full_layers(types) if types else list(range(every - 1, keys["layers"], every))
+        keys = super().from_hub(hf_config)
+        full = full_layers(types) if types else cls.usual_full_layers(keys["layers"], every)
         return keys | {"full_attention_layers": full}
 
     def to_hub(self) -> dict[str, Any]:
@@ -97,16 +104,10 @@ class Gemma3Config(Gemma2Config):
 
     @classmethod
     def from_hub(cls, hf_config: dict[str, Any]) -> dict[str, Any]:
-        by_layer_type = dict(hf_config.pop("rope_parameters", None) or {})
-        hf_config["rope_parameters"] = by_layer_type.pop("full_attention", None)
-        local = dict(by_layer_type.pop("sliding_attention", None) or {})
-        if theta := local.pop("rope_theta", None):
+        if theta := local_theta_from_hub(hf_config):
             hf_config["rope_local_base_freq"] = theta
-        if by_layer_type or any(pair not in _UNSCALED for pair in local.items()):
-            raise ValueError(f"RoPE with {by_layer_type or local}")
         return super().from_hub(hf_config)
 
     def to_hub(self) -> dict[str, Any]:
-        hf_config, local = super().to_hub(), {"rope_type": "default", "rope_theta": self.local_rope_theta}
-        both = {"full_attention": hf_config["rope_parameters"], "sliding_attention": local}
-        return hf_config | {"rope_parameters": both}
+        hf_config = super().to_hub()
+        return hf_config | by_layer_type(hf_config["rope_parameters"], self.local_rope_theta)

@@ -1,6 +1,7 @@
 from typing import Any, Self
 
 from ..model import Hub, ModelConfig
+from ..model.layers import Projections
 from ..section import Size
 
 
@@ -32,6 +33,7 @@ class GPT2Config(ModelConfig):
             "max_position_embeddings": "n_positions",
         },
     )
+    projections = Projections(*["attn.c_attn"] * 3, "attn.c_proj", up="mlp.c_fc", down="mlp.c_proj")
 
     family: str = "gpt2"
     tie_embeddings: bool = True
@@ -55,5 +57,5 @@ class GPT2Config(ModelConfig):
         return False
 
     @property
-    def vector_weights(self) -> int:
-        return self.biases_and_layer_norms + self.longest_row * self.d_model
+    def outer_vectors(self) -> int:
+        return (2 + self.longest_row) * self.d_model

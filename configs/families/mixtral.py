@@ -3,6 +3,7 @@ from typing import Self
 from pydantic import model_validator
 
 from ..model import Hub
+from ..model.layers import Matrix, Part, Projections
 from ..section import NonNegative, Positive, Size
 from .llama import HUB_FIXED, HUB_KEYS, MISTRAL_DEFAULTS, LlamaConfig
 
@@ -47,7 +48,7 @@ class MixtralConfig(LlamaConfig):
                 "Lower it, or add experts"
             )
         if self.mlp_bias:
-            raise ValueError("experts have no biases. Leave model.mlp_bias out")
+            raise ValueError("the family decides whether experts have biases. Leave model.mlp_bias out")
         return self
 
     @property
@@ -55,9 +56,12 @@ class MixtralConfig(LlamaConfig):
         return self.experts
 
     @property
-    def mlp_weights(self) -> int:
-        return self.experts * (super().mlp_weights + self.d_model)
+    def expert_layers(self) -> int:
+        return self.layers
 
-    @property
-    def active_mlp_weights(self) -> int:
-        return self.experts_per_token * super().mlp_weights + self.experts * self.d_model
+    def mlp_of(self, kind: str) -> Part:
+        one = self.mlp_part(self.mlp_dim, names=Projections.of_mlp("experts"))
+        experts = (
+            matrix._replace(experts=self.experts, used=self.experts_per_token) for matrix in one.matrices
+        )
+        return Part((Matrix("router", self.d_model, self.experts), *experts))

@@ -3,6 +3,7 @@ from typing import Any, Self
 from pydantic import model_validator
 
 from ..model import HUB_SHAPE, Hub, hub_shape
+from ..model.layers import Part, Projections
 from ..section import Positive, Size
 from .classifier import ImageConfig
 
@@ -23,6 +24,12 @@ class ViTConfig(ImageConfig):
         },
         hub_shape(12, 768, 12, 3072),
         {"hidden_act": ("gelu",)},
+    )
+    projections = Projections(
+        *(f"attention.attention.{each}" for each in ("query", "key", "value")),
+        "attention.output.dense",
+        up="intermediate.dense",
+        down="output.dense",
     )
 
     family: str = "vit"
@@ -62,12 +69,12 @@ class ViTConfig(ImageConfig):
     def tasks(self) -> tuple[str, ...]:
         return ("classify",)
 
+    def attention_part(self, qkv_bias: bool, out_bias: bool) -> Part:
+        return super().attention_part(self.qkv_bias, out_bias)
+
     @property
-    def vector_weights(self) -> int:
-        absent = 0 if self.qkv_bias else self.layers * self.head_dim * (self.heads + 2 * self.kv_heads)
-        return (
-            self.biases_and_layer_norms - absent + (self.fixed_length + 2) * self.d_model + len(self.labels)
-        )
+    def outer_vectors(self) -> int:
+        return (self.fixed_length + 4) * self.d_model + len(self.labels)
 
     @property
     def table_weights(self) -> int:

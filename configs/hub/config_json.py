@@ -12,7 +12,7 @@ from .other_keys import check_other_keys
 # They change no weight's shape and no published logit, so they are the user's to set on any model.
 TRAINING_KEYS = {
     *("init_from", "lora", "dropout", "init_std"),
-    *("expert_capacity", "balance_loss", "router_z_loss"),
+    *("expert_capacity", "balance_loss", "router_z_loss", "bias_rate"),
 }
 
 
@@ -38,7 +38,7 @@ def keys_from_hub(hf_config: dict[str, Any], where: str) -> dict[str, Any]:
         if isinstance(layers := unread.get("num_hidden_layers"), int | float) and layers > MOST_LAYERS:
             raise ValueError(f"num_hidden_layers={layers}")
         keys = family.from_hub(unread)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
         raise InputError(f"{where}: {error} is not implemented. Choose a model without it.") from None
     implied = _validated(family, keys, where).implied_in_hub()
     check_other_keys({k: v for k, v in unread.items() if k not in implied or v != implied[k]}, where)
@@ -61,9 +61,14 @@ def config_for_hub(model: ModelConfig, seq_len: int) -> dict[str, Any]:
     """Refuses a model that Transformers would read as another."""
     hf_config = model.for_export(seq_len).to_hub()
     back = keys_from_hub(hf_config, "the export")
-    again = FAMILIES[back["family"]].model_validate(back).model_dump()
-    for key, value in model.model_dump(exclude={*TRAINING_KEYS, "family", "max_positions"}).items():
-        if again[key] != value and key not in model.kept_elsewhere:
+    again = dict(FAMILIES[back["family"]].model_validate(back))
+    for key, value in model:
+        if again[key] != value and key not in (
+            *TRAINING_KEYS,
+            "family",
+            "max_positions",
+            *model.kept_elsewhere,
+        ):
             raise InputError(
                 f"Transformers' {hf_config['model_type']} has no setting for model.{key}={value}, "
                 "so this model cannot be exported."

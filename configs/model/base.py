@@ -1,14 +1,17 @@
-"""The shape that all families share. Each family's own keys are in `families/`."""
+"""The shape that all families share."""
 
 import math
 from abc import abstractmethod
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
-from ..common.plugins import is_plugin_name
-from .section import DERIVED, Fraction, Options, Positive, Section, Size, Text
+from ...common.plugins import is_plugin_name
+from ..section import DERIVED, Fraction, Options, Positive, Section, Size, Text
+from .groups import Group, group_layers
+from .layers import Heads, LayerShape, Matrix, Part, Projections
+from .lora import LoraConfig
 
 # Matrix units like multiples of 128, and so does every usual `tensor` size.
 VOCAB_MULTIPLE = 128
@@ -43,22 +46,6 @@ class Hub(NamedTuple):
     """From other names that Transformers takes for a key to its own."""
 
 
-class LoraConfig(Section):
-    """Low-rank adapters (arXiv:2106.09685). All other weights are frozen, but for a classifier's head."""
-
-    rank: Size
-    """Of each adapter."""
-    alpha: Positive = DERIVED
-    """An adapter's output is scaled by `alpha / rank`. Defaults to twice the rank."""
-    targets: tuple[Literal["attention", "mlp"], ...] = ("attention", "mlp")
-    """Whose projections get adapters. Experts get none."""
-
-    @model_validator(mode="after")
-    def _derive(self) -> Self:
-        self._default("alpha", lambda: 2.0 * self.rank)
-        return self
-
-
 class ModelConfig(Section):
     """The keys of every family."""
 
@@ -66,6 +53,7 @@ class ModelConfig(Section):
     kept_elsewhere: ClassVar[tuple[str, ...]] = ()
     """Keys that are not in `config.json`."""
     causal: ClassVar[bool] = True
+    projections: ClassVar[Projections] = Projections()
 
     family: str
     """Which architecture, or `module:Class` for [your own](extending.md). It decides which of the keys
@@ -132,8 +120,8 @@ class ModelConfig(Section):
 
     @property
     @abstractmethod
-    def vector_weights(self) -> int:
-        """Parameters that no matmul uses: norms, biases, learned positions."""
+    def outer_vectors(self) -> int:
+        """Parameters outside the blocks that no matmul uses: norms, biases, learned positions."""
 
     @classmethod
     def from_hub(cls, hf_config: dict[str, Any]) -> dict[str, Any]:
@@ -190,6 +178,11 @@ class ModelConfig(Section):
         return None
 
     @property
+    def short_text(self) -> int | None:
+        """A text that outgrows this length is computed otherwise, from its first token on."""
+        return None
+
+    @property
     def fixed_length(self) -> int | None:
         """Of every row, where the data has no say."""
         return None
@@ -236,21 +229,50 @@ class ModelConfig(Section):
         return self.init_std / math.sqrt(2 * self.layers)
 
     @property
-    def attention_weights(self) -> int:
-        return 2 * self.d_model * self.head_dim * (self.heads + self.kv_heads)
+    def kinds(self) -> tuple[str, ...]:
+        """Of each layer. Layers of one kind have weights of the same names and shapes."""
+        return ("block",) * self.layers
 
     @property
-    def biases_and_layer_norms(self) -> int:
-        """Of a model that has them everywhere."""
-        biases = self.head_dim * (self.heads + 2 * self.kv_heads) + self.mlp_dim + 2 * self.d_model
-        return 2 * (2 * self.layers + 1) * self.d_model + self.layers * biases
+    def groups(self) -> tuple[Group, ...]:
+        return group_layers(self.kinds)
 
     @property
-    def mlp_weights(self) -> int:
-        """Of one layer."""
-        return (3 if self.gated_mlp else 2) * self.d_model * self.mlp_dim
+    def main_group(self) -> Group:
+        """The one that a pipeline divides among its stages."""
+        return max(self.groups, key=lambda group: (group.repeats > 1, len(group.layers)))
 
     @property
-    def active_mlp_weights(self) -> int:
-        """Those of one layer that a given token meets."""
-        return self.mlp_weights
+    def layer_shapes(self) -> list[LayerShape]:
+        layers = list(zip(self.kinds, self.windows, strict=True))
+        shapes = {layer: self.layer_shape(*layer) for layer in set(layers)}
+        return [shapes[layer] for layer in layers]
+
+    def layer_shape(self, kind: str, window: int | None) -> LayerShape:
+        """Here with biases and LayerNorms everywhere."""
+        attention = self.attention_part(qkv_bias=True, out_bias=True) + Part(vectors=2 * self.d_model)
+        mlp = self.mlp_part(self.mlp_dim, bias=True) + Part(vectors=2 * self.d_model)
+        return LayerShape(attention, mlp, self.attention_heads(window))
+
+    def attention_heads(self, window: int | None) -> Heads:
+        return Heads(self.heads, self.kv_heads, self.head_dim, self.head_dim, window)
+
+    def attention_part(self, qkv_bias: bool, out_bias: bool) -> Part:
+        names, width = self.projections, self.d_model
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        matrices = (
+            Matrix(names.query, width, queries),
+            Matrix(names.key, width, keys),
+            Matrix(names.value, width, keys),
+            Matrix(names.out, queries, width),
+        )
+        return Part(matrices, (queries + 2 * keys if qkv_bias else 0) + (width if out_bias else 0))
+
+    def mlp_part(self, hidden: int, bias: bool = False, names: Projections | None = None) -> Part:
+        names = names or self.projections
+        widenings = [names.gate, names.up] if self.gated_mlp else [names.up]
+        matrices = (
+            *(Matrix(name, self.d_model, hidden) for name in widenings),
+            Matrix(names.down, hidden, self.d_model),
+        )
+        return Part(matrices, sum(matrix.outputs for matrix in matrices) if bias else 0)
