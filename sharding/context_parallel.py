@@ -29,15 +29,21 @@ class QueryShard:
 
 
 def per_shard(
-    kernel: Callable[..., Array], q: Array, k: Array, v: Array, segment_ids: Array, balanced: bool = False
+    kernel: Callable[..., Array],
+    q: Array,
+    k: Array,
+    v: Array,
+    segment_ids: Array,
+    balanced: bool = False,
+    sinks: Array | None = None,
 ) -> Array:
-    """Calls `kernel(q, k, v, segment_ids, query_shard)` with some rows, heads and queries, and all their keys.
+    """Calls `kernel(q, k, v, segment_ids, query_shard, sinks)` with some rows, heads and queries, and all keys.
 
     If `balanced`, the arguments have been through `balance`.
     """
     length = q.shape[1]
     if on_one_device():
-        return kernel(q, k, v, segment_ids, QueryShard.whole(length))
+        return kernel(q, k, v, segment_ids, QueryShard.whole(length), sinks)
     sizes = jax.sharding.get_abstract_mesh().shape
     shards = sizes["context"]
     # An image's patches and class token are an odd number.
@@ -45,11 +51,11 @@ def per_shard(
         q, k, v, segment_ids = (
             jnp.pad(x, [(0, 0), (0, extra)] + [(0, 0)] * (x.ndim - 2)) for x in (q, k, v, segment_ids)
         )
-        return per_shard(kernel, q, k, v, segment_ids)[:, :length]
+        return per_shard(kernel, q, k, v, segment_ids, sinks=sinks)[:, :length]
 
-    def local(q: Array, k: Array, v: Array, segment_ids: Array) -> Array:
+    def local(q: Array, k: Array, v: Array, segment_ids: Array, sinks: Array | None) -> Array:
         if shards == 1:
-            return kernel(q, k, v, segment_ids, QueryShard.whole(length))
+            return kernel(q, k, v, segment_ids, QueryShard.whole(length), sinks)
         indices = np.arange(length, dtype=np.int32)
         k, v = jax.lax.all_gather((k, v), "context", axis=1, tiled=True)
         if balanced:
@@ -57,16 +63,23 @@ def per_shard(
             indices = indices.reshape(2 * shards, -1)[order]
             k, v, segment_ids = (_reordered(x, np.argsort(order)) for x in (k, v, segment_ids))
         return kernel(
-            q, k, v, segment_ids, QueryShard(indices.reshape(shards, -1), jax.lax.axis_index("context"))
+            q,
+            k,
+            v,
+            segment_ids,
+            QueryShard(indices.reshape(shards, -1), jax.lax.axis_index("context")),
+            sinks,
         )
 
     # With fewer key-value heads than shards, each shard needs a copy of the one that its queries use.
     copies = math.lcm(k.shape[2], sizes["tensor"]) // k.shape[2]
     k, v = jnp.repeat(k, copies, axis=2), jnp.repeat(v, copies, axis=2)
     heads, rows = spec(("batch", "length", "heads", None), q.shape), spec(("batch", None), segment_ids.shape)
+    # The transpose of `shard_map` sums the sinks' gradient over the axes that their spec leaves out.
+    in_specs = (heads, heads, heads, rows, spec(("heads",), q.shape[2:3]))
     # Pallas and cuDNN calls don't say over which axes their results vary.
-    return jax.shard_map(local, in_specs=(heads, heads, heads, rows), out_specs=heads, check_vma=False)(
-        q, k, v, segment_ids
+    return jax.shard_map(local, in_specs=in_specs, out_specs=heads, check_vma=False)(
+        q, k, v, segment_ids, sinks
     )
 
 

@@ -1,8 +1,11 @@
 """Each kernel against JAX's own attention. Pallas's run in its interpreter, and cuDNN's call on XLA."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
+import scipy.special
 
 from meshrun.configs.mesh import MeshConfig
 from meshrun.models.context import ComputeOptions, Context
@@ -19,13 +22,13 @@ def layout_of(**sizes):
     return Layout.of(mesh, jax.devices()[: mesh.stated_devices])
 
 
-def attention(kernel, q, k, v, segment_ids, mask_spec):
+def attention(kernel, q, k, v, segment_ids, mask_spec, sinks=None):
     """As a decoder calls it. `looped` is what `xla` means on an accelerator."""
     compute = ComputeOptions(platform="gpu") if kernel == "looped" else ComputeOptions(attention=kernel)
     context = Context(segment_ids, segment_ids, compute=compute)
     context = context.balanced() if mask_spec.causal and can_balance(q.shape[1]) else context
     q, k, v = map(context.as_laid_out, (q, k, v))
-    return context.in_order(attend(q, k, v, context.segment_ids, mask_spec, context.compute))
+    return context.in_order(attend(q, k, v, context.segment_ids, mask_spec, context.compute, sinks))
 
 
 @pytest.mark.parametrize(
@@ -73,6 +76,86 @@ def test_outputs_and_gradients_match(kernel, length, mask_spec, mesh):
     assert_trees_close(run(ours, *inputs), run(theirs, q, k, v), atol=5e-5)
 
 
+def by_numpy(q, k, v, sinks, segment_ids, mask_spec, cotangent):
+    """The result and its four gradients, in float64. The sink is one more key, whose value is zero."""
+    group, distance = q.shape[2] // k.shape[2], np.subtract.outer(*[np.arange(q.shape[1])] * 2)
+    q, k, v = (np.float64(x) for x in (q, k.repeat(group, 2), v.repeat(group, 2)))
+    mask = ((distance >= 0) | (not mask_spec.causal)) & (distance < (mask_spec.window or np.inf))
+    mask = mask & (segment_ids[:, None, :, None] == segment_ids[:, None, None])
+    einsum = functools.partial(np.einsum, optimize=True)
+    scores, slope = einsum("bqhd,bkhd->bhqk", q, k), 1
+    if cap := mask_spec.cap:
+        scores, slope = cap * np.tanh(scores / cap), np.cosh(scores / cap) ** -2
+    sink_column = np.broadcast_to(sinks[:, None, None], (*scores.shape[:3], 1))
+    weights = scipy.special.softmax(np.concatenate([np.where(mask, scores, -np.inf), sink_column], -1), -1)
+    d_weights = np.pad(einsum("bqhd,bkhd->bhqk", cotangent, v), [(0, 0)] * 3 + [(0, 1)])
+    d_logits = weights * (d_weights - (weights * d_weights).sum(-1, keepdims=True))
+    weights, d_scores = weights[..., :-1], d_logits[..., :-1] * slope
+    out, dq = (einsum("bhqk,bkhd->bqhd", *pair) for pair in ((weights, v), (d_scores, k)))
+    dk, dv = (
+        einsum("bhqk,bqhd->bkhd", a, b).reshape(*b.shape[:2], -1, group, b.shape[3]).sum(3)
+        for a, b in ((d_scores, q), (weights, cotangent))
+    )
+    return out, (dq, dk, dv, d_logits[..., -1].sum((0, 2)))
+
+
+def integration(*case):
+    return pytest.param(*case, marks=pytest.mark.integration)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "length", "widths", "mask_spec", "mesh"),
+    [
+        ("reference", 7, (12, 8), MaskSpec(3, cap=2.0), {"context": 2}),
+        ("xla", 300, (8, 12), MaskSpec(100), {"data": 2, "tensor": 4}),
+        ("looped", 600, (12, 8), MaskSpec(200), {}),
+        ("pallas", 200, (48, 8), MaskSpec(90), {}),
+        ("splash", 256, (12, 8), MaskSpec(90), {}),
+        # Three shards divide neither the rows nor the heads, so each does the same work.
+        integration("xla", 20, (12, 8), MaskSpec(), {"tensor": 3, "context": 2}),
+        integration("xla", 1100, (12, 8), MaskSpec(), {"stage": 2, "data": 2, "context": 2}),
+        integration("cudnn", 40, (12, 8), MaskSpec(9), {"tensor": 2}),
+        integration("looped", 1100, (8, 12), MaskSpec(cap=2.0), {"stage": 2, "context": 2, "tensor": 2}),
+        integration("pallas", 300, (192, 128), MaskSpec(), {"stage": 2, "context": 2, "tensor": 2}),
+        integration("pallas", 131, (8, 72), MaskSpec(causal=False, cap=2.0), {"data": 2, "context": 2}),
+        integration("splash", 512, (192, 128), MaskSpec(150), {"stage": 2, "context": 2, "tensor": 2}),
+        integration("splash", 1408, (8, 12), MaskSpec(cap=2.0), {}),
+    ],
+    ids=str,
+)
+def test_sinks_and_values_of_their_own_width_match_numpy(kernel, length, widths, mask_spec, mesh):
+    """Each stage has inputs and sinks of its own, under a `vmap` as in the pipeline."""
+    rng, stages, (width, value_width) = np.random.default_rng(length), mesh.get("stage", 1), widths
+    q, k, v, cotangent = (
+        rng.standard_normal((stages, 2, length, *head), np.float32)
+        for head in ((4, width), (2, width), (2, value_width), (4, value_width))
+    )
+    inputs = q * width**-0.5, k, v, np.float32([-2, 0, 3, 6]) + rng.standard_normal((stages, 4), np.float32)
+    segment_ids = 1 + (rng.random((2, length)) < 2 / length).cumsum(1, dtype=np.int32)
+
+    def one_stage(q, k, v, sinks):
+        return attention(kernel, q, k, v, jax.numpy.asarray(segment_ids), mask_spec, sinks)
+
+    @jax.jit
+    def ours(*inputs):
+        with layout_of(**mesh).tracing():
+            out, backward = jax.vjp(
+                jax.vmap(one_stage, spmd_axis_name="stage" if stages > 1 else None), *inputs
+            )
+            return out, backward(cotangent)
+
+    theirs = [
+        by_numpy(*(x[stage] for x in inputs), segment_ids, mask_spec, cotangent[stage])
+        for stage in range(stages)
+    ]
+    assert_trees_close(
+        ours(*jax.device_put(inputs, layout_of(**mesh).sharding())),
+        jax.tree.map(lambda *each: np.stack(each), *theirs),
+        rtol=2e-5,
+        atol=5e-5,
+    )
+
+
 @pytest.mark.parametrize(
     "mask_spec", [MaskSpec(), MaskSpec(window=150, cap=50.0), MaskSpec(causal=False)], ids=str
 )
@@ -95,7 +178,7 @@ def test_splash_lowers_for_a_tpu(mask_spec):
 def test_context_shards_have_equal_work_under_the_causal_mask():
     shares = []
 
-    def record(q, k, v, segment_ids, query_shard):
+    def record(q, k, v, segment_ids, query_shard, sinks):
         shares.append(query_shard.indices)
         return q
 

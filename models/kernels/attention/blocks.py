@@ -4,10 +4,10 @@ from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from ....sharding.context_parallel import QueryShard
-from .plain import MaskSpec, SegmentIds
+from .plain import MASKED, MaskSpec, SegmentIds, Sinks
 
 # Segments for the rows that fill up a last block. They differ, so such a query sees nothing.
 _FILLER_QUERY, _FILLER_KEY = -1, -2
@@ -41,6 +41,11 @@ def queries_and_keys(
 
 def filled(x: Array, multiple: int, axis: int = 1) -> Array:
     return jnp.pad(x, [(0, -side % multiple if n == axis else 0) for n, side in enumerate(x.shape)])
+
+
+def sinks_or_masked(sinks: Sinks | None, heads: int) -> Float[Array, " heads"]:
+    """An online softmax starts as if it had seen one key, the sink. A masked one fades to exactly nothing."""
+    return jnp.full(heads, MASKED, jnp.float32) if sinks is None else sinks.astype(jnp.float32)
 
 
 def classify(

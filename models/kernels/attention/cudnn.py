@@ -10,26 +10,29 @@ import jax
 
 from ....sharding.context_parallel import QueryShard
 from ..unbatched import unbatched
-from .plain import Keys, MaskSpec, Queries, SegmentIds
+from .plain import Attended, Keys, MaskSpec, Queries, SegmentIds, Sinks, Values
 
 
 def cudnn_attention(
     q: Queries,
     k: Keys,
-    v: Keys,
+    v: Values,
     segment_ids: SegmentIds,
     query_shard: QueryShard,
+    sinks: Sinks | None,
     mask_spec: MaskSpec,
     *,
-    otherwise: Callable[..., Queries],
+    otherwise: Callable[..., Attended],
     interpret: bool,
-) -> Queries:
+) -> Attended:
     """Where each of a device's rows is whole, and holds one document."""
-    if len(query_shard.indices) > 1 or (mask_spec.window and not mask_spec.causal):
-        return otherwise(q, k, v, segment_ids, query_shard, mask_spec)
+    # JAX's call takes no sinks, and only values as wide as the keys.
+    ordinary = sinks is None and v.shape == k.shape
+    if not ordinary or len(query_shard.indices) > 1 or (mask_spec.window and not mask_spec.causal):
+        return otherwise(q, k, v, segment_ids, query_shard, sinks, mask_spec)
     implementation: Literal["xla", "cudnn"] = "xla" if interpret else "cudnn"
 
-    def whole_rows(q: Queries, k: Keys, v: Keys) -> Queries:
+    def whole_rows(q: Queries, k: Keys, v: Values) -> Attended:
         window = (mask_spec.window - 1, 0) if mask_spec.window else None
         return jax.nn.dot_product_attention(
             q,
@@ -41,11 +44,11 @@ def cudnn_attention(
             implementation=implementation,
         )
 
-    def either(q: Queries, k: Keys, v: Keys, segment_ids: SegmentIds) -> Queries:
+    def either(q: Queries, k: Keys, v: Values, segment_ids: SegmentIds) -> Attended:
         return jax.lax.cond(
             (segment_ids == segment_ids[:, :1]).all(),
             whole_rows,
-            lambda *qkv: otherwise(*qkv, segment_ids, query_shard, mask_spec),
+            lambda *qkv: otherwise(*qkv, segment_ids, query_shard, sinks, mask_spec),
             *(q, k, v),
         )
 

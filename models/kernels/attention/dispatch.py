@@ -7,17 +7,33 @@ from ....sharding.context_parallel import per_shard
 from ...context import ComputeOptions
 from .cudnn import cudnn_attention
 from .looped import looped_attention
-from .plain import Keys, MaskSpec, Queries, SegmentIds, blocked_attention, reference_attention
+from .plain import (
+    Attended,
+    Keys,
+    MaskSpec,
+    Queries,
+    SegmentIds,
+    Sinks,
+    Values,
+    blocked_attention,
+    reference_attention,
+)
 
 
 def attend(
-    q: Queries, k: Keys, v: Keys, segment_ids: SegmentIds, mask_spec: MaskSpec, compute: ComputeOptions
-) -> Queries:
+    q: Queries,
+    k: Keys,
+    v: Values,
+    segment_ids: SegmentIds,
+    mask_spec: MaskSpec,
+    compute: ComputeOptions,
+    sinks: Sinks | None = None,
+) -> Attended:
     kernel = functools.partial(_kernel(compute.attention, compute), mask_spec=mask_spec)
-    return per_shard(kernel, q, k, v, segment_ids, compute.balanced)
+    return per_shard(kernel, q, k, v, segment_ids, compute.balanced, sinks)
 
 
-def _kernel(name: str, compute: ComputeOptions) -> Callable[..., Queries]:
+def _kernel(name: str, compute: ComputeOptions) -> Callable[..., Attended]:
     # On the CPU an accelerator's kernel is emulated. Pallas is slow to import, so only its users do.
     interpret = compute.platform == "cpu"
     match name:

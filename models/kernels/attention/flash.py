@@ -6,6 +6,7 @@ The backward pass is two kernels, so that nothing is added atomically and every 
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,11 +18,20 @@ from jaxtyping import Array, Int
 
 from ....sharding.context_parallel import QueryShard
 from ..triton import Gpu, Tiling, matmul, triton_call
-from .blocks import Blocks, TokenInfo, blocks_computed, classify, filled, queries_and_keys, span
-from .plain import MASKED, Keys, MaskSpec, Queries, SegmentIds, soft_cap
+from .blocks import (
+    Blocks,
+    TokenInfo,
+    blocks_computed,
+    classify,
+    filled,
+    queries_and_keys,
+    sinks_or_masked,
+    span,
+)
+from .plain import MASKED, Attended, Keys, MaskSpec, Queries, SegmentIds, Sinks, Values, soft_cap
 
 _LOG2_E = math.log2(math.e)
-_LONGEST_BLOCK = 128
+_LONGEST_BLOCK, _NARROWEST_PART = 128, 16
 # Forward and backward, by the bytes in a head: the rows that a program holds, and those of each turn of its loop.
 _TILINGS = {
     128: (Tiling((128, 64), warps=4, stages=3), Tiling((64, 64), warps=4, stages=3)),
@@ -29,6 +39,9 @@ _TILINGS = {
     512: (Tiling((64, 32), warps=4, stages=3), Tiling((32, 32), warps=4, stages=2)),
     1024: (Tiling((32, 16), warps=4, stages=2), Tiling((16, 16), warps=4, stages=1)),
 }
+
+# A block of heads, cut across its width: Triton's arrays have sides that are powers of two.
+type _Parts = list[Array]
 
 
 class _Plan(NamedTuple):
@@ -42,43 +55,51 @@ class _Plan(NamedTuple):
 def flash_attention(
     q: Queries,
     k: Keys,
-    v: Keys,
+    v: Values,
     segment_ids: SegmentIds,
     query_shard: QueryShard,
+    sinks: Sinks | None,
     mask_spec: MaskSpec,
     *,
     gpu: Gpu,
-) -> Queries:
-    # Triton's blocks have sides that are powers of two.
-    width = max(pl.next_power_of_2(q.shape[-1]), 16)
-    size = max(width * q.dtype.itemsize * (1 if gpu.roomy else 2), min(_TILINGS))
-    plan = _Plan(mask_spec, QueryShard(query_shard.indices), gpu, *_TILINGS[min(size, max(_TILINGS))])
-    whole = (filled(filled(x, _LONGEST_BLOCK), width, axis=3) for x in (q, k, v))
-    out = _attend(plan, *whole, *queries_and_keys(segment_ids, query_shard, _LONGEST_BLOCK))
-    return out[:, : q.shape[1], :, : q.shape[3]]
+) -> Attended:
+    whole = [filled(filled(x, _LONGEST_BLOCK), sum(_part_widths(x.shape[3])), axis=3) for x in (q, k, v)]
+    head_bytes = max(x.shape[3] for x in whole) * q.dtype.itemsize * (1 if gpu.roomy else 2)
+    size = min((size for size in _TILINGS if size >= head_bytes), default=max(_TILINGS))
+    plan = _Plan(mask_spec, QueryShard(query_shard.indices), gpu, *_TILINGS[size])
+    tokens = queries_and_keys(segment_ids, query_shard, _LONGEST_BLOCK)
+    out = _attend(plan, *whole, sinks_or_masked(sinks, q.shape[2]), *tokens)
+    return out[:, : q.shape[1], :, : v.shape[3]]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attend(plan: _Plan, q: Queries, k: Keys, v: Keys, queries: TokenInfo, keys: TokenInfo) -> Queries:
-    return _forward(plan, q, k, v, queries, keys)[0]
+def _attend(
+    plan: _Plan, q: Queries, k: Keys, v: Values, sinks: Sinks, queries: TokenInfo, keys: TokenInfo
+) -> Attended:
+    return _forward(plan, q, k, v, sinks, queries, keys)[0]
 
 
 def _forward(
-    plan: _Plan, q: Queries, k: Keys, v: Keys, queries: TokenInfo, keys: TokenInfo
-) -> tuple[Queries, Any]:
+    plan: _Plan, q: Queries, k: Keys, v: Values, sinks: Sinks, queries: TokenInfo, keys: TokenInfo
+) -> tuple[Attended, Any]:
     sums = jax.ShapeDtypeStruct((len(q), q.shape[2], q.shape[1]), jnp.float32)
-    results = _over_queries(_forward_kernel, 2, plan, plan.forward, queries, keys, [q], [k, v], [q, sums])
+    out = jax.ShapeDtypeStruct((*q.shape[:3], v.shape[3]), q.dtype)
+    widths, by_query = k.shape[3] + v.shape[3], [q, sinks]
+    results = _over_queries(
+        _forward_kernel, widths, plan, plan.forward, queries, keys, by_query, [k, v], [out, sums]
+    )
     out, log_sums = checkpoint_name(results, "attention")
-    return out, (q, k, v, queries, keys, out, log_sums)
+    return out, (q, k, v, sinks, queries, keys, out, log_sums)
 
 
-def _backward(plan: _Plan, kept: Any, d_out: Queries) -> tuple[Queries, Keys, Keys, None, None]:
-    q, k, v, queries, keys, out, log_sums = kept
+def _backward(plan: _Plan, kept: Any, d_out: Attended) -> tuple[Queries, Keys, Values, Sinks, None, None]:
+    q, k, v, sinks, queries, keys, out, log_sums = kept
     expected = (out.astype(jnp.float32) * d_out).sum(-1).swapaxes(1, 2)
-    by_query = [q, d_out, log_sums, expected]
-    (dq,) = _over_queries(_dq_kernel, 3, plan, plan.backward, queries, keys, by_query, [k, v], [q])
+    widths, by_query = 2 * k.shape[3] + v.shape[3], [q, d_out, log_sums, expected]
+    (dq,) = _over_queries(_dq_kernel, widths, plan, plan.backward, queries, keys, by_query, [k, v], [q])
     dk, dv = _over_keys(plan, queries, keys, by_query, k, v)
-    return dq, dk, dv, None, None
+    d_sinks = -(jnp.exp2(sinks[:, None] * _LOG2_E - log_sums) * expected).sum((0, 2))
+    return dq, dk, dv, d_sinks, None, None
 
 
 _attend.defvjp(_forward, _backward)
@@ -87,42 +108,41 @@ _attend.defvjp(_forward, _backward)
 def _forward_kernel(
     mask_spec: MaskSpec, size: int, route: Any, queries: TokenInfo, keys: TokenInfo, *refs: Any
 ) -> None:
-    q_ref, k_ref, v_ref, out_ref, log_sums_ref = refs
-    q = q_ref[...]
+    q_ref, sink_ref, k_ref, v_ref, out_ref, log_sums_ref = refs
+    q = _load(q_ref)
 
-    def visit(block: Any, masked: bool, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+    def visit(block: Any, masked: bool, carry: tuple[_Parts, Array, Array]) -> tuple[_Parts, Array, Array]:
         out, peak, total = carry
-        scores = soft_cap(matmul(q, k_ref[block], (1, 1)), mask_spec.cap) * _LOG2_E
+        scores = soft_cap(_inner(q, _load(k_ref, block)), mask_spec.cap) * _LOG2_E
         if masked:
             scores = jnp.where(_visible(mask_spec, queries, ..., keys, block), scores, MASKED)
         new_peak = jnp.maximum(peak, scores.max(1))
         weights, fade = jnp.exp2(scores - new_peak[:, None]), jnp.exp2(peak - new_peak)
-        out = out * fade[:, None] + matmul(weights.astype(q.dtype), v_ref[block])
+        out = _add_weighted([part * fade[:, None] for part in out], weights, _load(v_ref, block))
         return out, new_peak, total * fade + weights.sum(1)
 
-    zeros = jnp.zeros(len(q), jnp.float32)
-    out, peak, total = _follow(route, size, visit, (jnp.zeros(q.shape, jnp.float32), zeros + MASKED, zeros))
-    total = jnp.maximum(total, 1)  # Only that of a filler is less.
-    out_ref[...] = (out * (1 / total)[:, None]).astype(q.dtype)
+    ones = jnp.ones(log_sums_ref.shape, jnp.float32)
+    out, peak, total = _follow(route, size, visit, (_zeros(out_ref), ones * sink_ref[...] * _LOG2_E, ones))
+    _store(out_ref, [part * (1 / total)[:, None] for part in out])
     log_sums_ref[...] = peak + jnp.log2(total)
 
 
 def _dq_kernel(
     mask_spec: MaskSpec, size: int, route: Any, queries: TokenInfo, keys: TokenInfo, *refs: Any
 ) -> None:
-    *by_query, k_ref, v_ref, dq_ref = refs
-    q, d_out, log_sums, expected = (ref[...] for ref in by_query)
+    q_ref, d_out_ref, log_sums_ref, expected_ref, k_ref, v_ref, dq_ref = refs
+    q, d_out, log_sums, expected = _load(q_ref), _load(d_out_ref), log_sums_ref[...], expected_ref[...]
 
-    def visit(block: Any, masked: bool, dq: Array) -> Array:
-        k = k_ref[block]
+    def visit(block: Any, masked: bool, dq: _Parts) -> _Parts:
+        k = _load(k_ref, block)
         mask = _visible(mask_spec, queries, ..., keys, block) if masked else None
-        scores, d_weights = matmul(q, k, (1, 1)), matmul(d_out, v_ref[block], (1, 1))
+        scores, d_weights = _inner(q, k), _inner(d_out, _load(v_ref, block))
         _, d_scores = _softmax_again(
             mask_spec, scores, mask, log_sums[:, None], d_weights - expected[:, None]
         )
-        return dq + matmul(d_scores.astype(k.dtype), k)
+        return _add_weighted(dq, d_scores, k)
 
-    dq_ref[...] = _follow(route, size, visit, jnp.zeros(q.shape, jnp.float32)).astype(q.dtype)
+    _store(dq_ref, _follow(route, size, visit, _zeros(dq_ref)))
 
 
 def _dkv_kernel(
@@ -130,23 +150,59 @@ def _dkv_kernel(
 ) -> None:
     """Its scores have keys down and queries across, so that no result of a matmul needs transposing."""
     q_ref, d_out_ref, log_sums_ref, expected_ref, k_ref, v_ref, dk_ref, dv_ref = refs
-    k, v = k_ref[...], v_ref[...]
+    k, v = _load(k_ref), _load(v_ref)
 
-    def visit(head: Array, block: Any, masked: bool, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        q, d_out = q_ref[block, head], d_out_ref[block, head]
+    def visit(head: Array, block: Any, masked: bool, carry: tuple[_Parts, _Parts]) -> tuple[_Parts, _Parts]:
+        q, d_out = _load(q_ref, block, head), _load(d_out_ref, block, head)
         mask = _visible(mask_spec, queries, block, keys, ..., keys_down=True) if masked else None
-        surprise = matmul(v, d_out, (1, 1)) - expected_ref[head, block][None]
+        surprise = _inner(v, d_out) - expected_ref[head, block][None]
         weights, d_scores = _softmax_again(
-            mask_spec, matmul(k, q, (1, 1)), mask, log_sums_ref[head, block][None], surprise
+            mask_spec, _inner(k, q), mask, log_sums_ref[head, block][None], surprise
         )
         dk, dv = carry
-        return dk + matmul(d_scores.astype(q.dtype), q), dv + matmul(weights.astype(q.dtype), d_out)
+        return _add_weighted(dk, d_scores, q), _add_weighted(dv, weights, d_out)
 
-    def one_head(head: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+    def one_head(head: Array, carry: tuple[_Parts, _Parts]) -> tuple[_Parts, _Parts]:
         return _follow(route, size, functools.partial(visit, head), carry)
 
-    dk, dv = jax.lax.fori_loop(0, q_ref.shape[1], one_head, (jnp.zeros(k.shape, jnp.float32),) * 2)
-    dk_ref[...], dv_ref[...] = dk.astype(k.dtype), dv.astype(v.dtype)
+    dk, dv = jax.lax.fori_loop(0, q_ref.shape[1], one_head, (_zeros(dk_ref), _zeros(dv_ref)))
+    _store(dk_ref, dk)
+    _store(dv_ref, dv)
+
+
+def _part_widths(width: int) -> list[int]:
+    """One power of two that holds a head, or two where that takes less: 128 and 64 for 192."""
+    whole = max(pl.next_power_of_2(width), _NARROWEST_PART)
+    rest = max(pl.next_power_of_2(width - whole // 2), _NARROWEST_PART) if width > _NARROWEST_PART else whole
+    return [whole // 2, rest] if rest < whole // 2 else [whole]
+
+
+def _columns(ref: Any) -> list[Any]:
+    widths = _part_widths(ref.shape[-1])
+    return [pl.ds(sum(widths[:n]), width) for n, width in enumerate(widths)]
+
+
+def _load(ref: Any, rows: Any = slice(None), *head: Array) -> _Parts:
+    return [ref[rows, *head, columns] for columns in _columns(ref)]
+
+
+def _store(ref: Any, parts: _Parts) -> None:
+    for columns, part in zip(_columns(ref), parts, strict=True):
+        ref[:, columns] = part.astype(ref.dtype)
+
+
+def _zeros(ref: Any) -> _Parts:
+    return [jnp.zeros((ref.shape[0], width), jnp.float32) for width in _part_widths(ref.shape[1])]
+
+
+def _inner(a: _Parts, b: _Parts) -> Array:
+    """Each row of `a` with each row of `b`."""
+    return functools.reduce(operator.add, (matmul(x, y, (1, 1)) for x, y in zip(a, b, strict=True)))
+
+
+def _add_weighted(totals: _Parts, weights: Array, rows: _Parts) -> _Parts:
+    weights = weights.astype(rows[0].dtype)
+    return [total + matmul(weights, part) for total, part in zip(totals, rows, strict=True)]
 
 
 def _softmax_again(
@@ -195,7 +251,7 @@ def _follow[T](route: Any, size: int, visit: Callable[[Any, bool, T], T], carry:
 
 def _over_queries(
     kernel: Callable[..., None],
-    matmuls: int,
+    widths: int,
     plan: _Plan,
     tiling: Tiling,
     queries: TokenInfo,
@@ -204,61 +260,71 @@ def _over_queries(
     by_key: list[Array],
     results: list[Any],
 ) -> list[Array]:
-    (rows, length, heads, width), (held, size) = by_query[0].shape, tiling.block
+    (rows, length, heads, _), (held, size) = by_query[0].shape, tiling.block
     last, group = length // held - 1, heads // by_key[0].shape[2]
-    # Late queries have the most work, so they start first.
-    mine = {
-        4: pl.BlockSpec((None, held, None, width), lambda n, head, row: (row, last - n, head, 0)),
-        3: pl.BlockSpec((None, None, held), lambda n, head, row: (row, head, last - n)),
-    }
-    all_keys = pl.BlockSpec(
-        (None, by_key[0].shape[1], None, width), lambda _, head, row: (row, 0, jax.lax.div(head, group), 0)
-    )
+
+    def mine(x: Any) -> pl.BlockSpec:
+        # Late queries have the most work, so they start first.
+        return {
+            4: pl.BlockSpec((None, held, None, x.shape[-1]), lambda n, head, row: (row, last - n, head, 0)),
+            3: pl.BlockSpec((None, None, held), lambda n, head, row: (row, head, last - n)),
+            1: pl.BlockSpec((None,), lambda _, head, __: (head,)),
+        }[x.ndim]
+
+    def all_keys(x: Array) -> pl.BlockSpec:
+        return pl.BlockSpec(
+            (None, x.shape[1], None, x.shape[3]), lambda _, head, row: (row, 0, jax.lax.div(head, group), 0)
+        )
+
     return triton_call(
         functools.partial(kernel, plan.mask_spec, size),
         plan.gpu,
         tiling,
-        flops=matmuls * _matmul_flops(plan, by_query[0], (held, size)),
+        flops=_flops(plan, by_query[0], (held, size), widths),
         grid=(last + 1, heads, rows),
         in_specs=[
             pl.BlockSpec((None, None, 4), lambda n, _, row: (row, last - n, 0)),
             _token_specs(held, lambda n, _, row: (row, last - n)),
             _token_specs(keys.position.shape[1], lambda _, __, row: (row, 0)),
-            *(mine[x.ndim] for x in by_query),
-            *[all_keys] * len(by_key),
+            *map(mine, by_query),
+            *map(all_keys, by_key),
         ],
-        out_specs=[mine[x.ndim] for x in results],
+        out_specs=[*map(mine, results)],
         out_shape=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in results],
     )(_routes(*classify(queries, keys, (held, size), plan.mask_spec)), queries, keys, *by_query, *by_key)
 
 
 def _over_keys(
-    plan: _Plan, queries: TokenInfo, keys: TokenInfo, by_query: list[Array], k: Keys, v: Keys
-) -> list[Keys]:
-    (rows, length, heads, width), (held, size) = by_query[0].shape, plan.backward.block
+    plan: _Plan, queries: TokenInfo, keys: TokenInfo, by_query: list[Array], k: Keys, v: Values
+) -> list[Array]:
+    (rows, length, heads, _), (held, size) = by_query[0].shape, plan.backward.block
     group = heads // k.shape[2]
-    mine = pl.BlockSpec((None, held, None, width), lambda n, head, row: (row, n, head, 0))
-    all_queries = {
-        4: pl.BlockSpec((None, length, group, width), lambda _, head, row: (row, 0, head, 0)),
-        3: pl.BlockSpec((None, group, length), lambda _, head, row: (row, head, 0)),
-    }
+    mine = [
+        pl.BlockSpec((None, held, None, x.shape[3]), lambda n, head, row: (row, n, head, 0)) for x in (k, v)
+    ]
+
+    def all_queries(x: Array) -> pl.BlockSpec:
+        return {
+            4: pl.BlockSpec((None, length, group, x.shape[-1]), lambda _, head, row: (row, 0, head, 0)),
+            3: pl.BlockSpec((None, group, length), lambda _, head, row: (row, head, 0)),
+        }[x.ndim]
+
     routes = _routes(*(blocks.mT for blocks in classify(queries, keys, (size, held), plan.mask_spec)))
     return triton_call(
         functools.partial(_dkv_kernel, plan.mask_spec, size),
         plan.gpu,
         plan.backward,
-        flops=4 * _matmul_flops(plan, by_query[0], (size, held)),
+        flops=_flops(plan, by_query[0], (size, held), 2 * (k.shape[3] + v.shape[3])),
         grid=(k.shape[1] // held, k.shape[2], rows),
         in_specs=[
             pl.BlockSpec((None, None, 4), lambda n, _, row: (row, n, 0)),
             _token_specs(length, lambda _, __, row: (row, 0)),
             _token_specs(held, lambda n, _, row: (row, n)),
-            *(all_queries[x.ndim] for x in by_query),
-            mine,
-            mine,
+            *map(all_queries, by_query),
+            *mine,
         ],
-        out_specs=[mine, mine],
-        out_shape=[jax.ShapeDtypeStruct(k.shape, k.dtype)] * 2,
+        out_specs=mine,
+        out_shape=[jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (k, v)],
     )(routes, queries, keys, *by_query, k, v)
 
 
@@ -267,8 +333,14 @@ def _token_specs(tokens: int, place: Callable[..., Any]) -> Any:
     return TokenInfo(spec, spec)
 
 
-def _matmul_flops(plan: _Plan, q: Queries, shape: tuple[int, int]) -> float:
-    rows, _, heads, width = q.shape
+def _flops(plan: _Plan, q: Queries, shape: tuple[int, int], widths: int) -> float:
+    """`widths` adds up, over a kernel's matmuls, the width of the heads in each."""
+    rows, _, heads, _ = q.shape
     return (
-        2 * rows * heads * width * math.prod(shape) * blocks_computed(plan.query_shard, shape, plan.mask_spec)
+        2
+        * rows
+        * heads
+        * widths
+        * math.prod(shape)
+        * blocks_computed(plan.query_shard, shape, plan.mask_spec)
     )

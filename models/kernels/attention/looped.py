@@ -11,16 +11,22 @@ from jaxtyping import Array
 
 from ....runtime.annotations import stating_trips
 from ....sharding.context_parallel import QueryShard
-from .blocks import TokenInfo, blocks_computed, classify, filled, queries_and_keys, span
-from .plain import MASKED, Keys, MaskSpec, Queries, SegmentIds, soft_cap
+from .blocks import TokenInfo, blocks_computed, classify, filled, queries_and_keys, sinks_or_masked, span
+from .plain import MASKED, Attended, Keys, MaskSpec, Queries, SegmentIds, Sinks, Values, soft_cap
 
 _LONGEST_BLOCK = 512
 _einsum = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 def looped_attention(
-    q: Queries, k: Keys, v: Keys, segment_ids: SegmentIds, query_shard: QueryShard, mask_spec: MaskSpec
-) -> Queries:
+    q: Queries,
+    k: Keys,
+    v: Values,
+    segment_ids: SegmentIds,
+    query_shard: QueryShard,
+    sinks: Sinks | None,
+    mask_spec: MaskSpec,
+) -> Attended:
     count = -(-q.shape[1] // _LONGEST_BLOCK)
     size = -(-q.shape[1] // count)
     queries, keys = queries_and_keys(segment_ids, query_shard, size)
@@ -31,8 +37,10 @@ def looped_attention(
 
     grouped = q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[3])
     blocks = jax.tree.map(in_blocks, (grouped, k, v, queries, keys))
-    out = _attend(mask_spec, blocks_computed(query_shard, (size, size), mask_spec) / count, *blocks, spans)
-    return out.swapaxes(0, 1).reshape(len(q), -1, *q.shape[2:])[:, : q.shape[1]]
+    sinks = sinks_or_masked(sinks, q.shape[2]).reshape(k.shape[2], -1, 1)
+    trips = blocks_computed(query_shard, (size, size), mask_spec) / count
+    out = _attend(mask_spec, trips, *blocks, spans, sinks)
+    return out.swapaxes(0, 1).reshape(len(q), -1, q.shape[2], v.shape[3])[:, : q.shape[1]]
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
@@ -41,7 +49,7 @@ def _attend(mask_spec: MaskSpec, trips: float, *blocks: Any) -> Array:
 
 
 def _forward(mask_spec: MaskSpec, trips: float, *blocks: Any) -> tuple[Array, Any]:
-    q, k, v, queries, keys, spans = blocks
+    q, k, v, queries, keys, spans, sinks = blocks
 
     def one_block(q: Array, queries: TokenInfo, span: Any) -> tuple[Array, Array]:
         def visit(n: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -53,8 +61,8 @@ def _forward(mask_spec: MaskSpec, trips: float, *blocks: Any) -> tuple[Array, An
             out = out * fade + _einsum("bqhgk,bkhd->bqhgd", weights.astype(q.dtype), v[n])
             return out, new_peak, total * fade + weights.sum(-1, keepdims=True)
 
-        zeros = jnp.zeros((*q.shape[:-1], 1))
-        out, peak, total = _loop(trips, span, visit, (jnp.zeros(q.shape), zeros + MASKED, zeros))
+        out, zeros = (jnp.zeros((*q.shape[:-1], width)) for width in (v.shape[-1], 1))
+        out, peak, total = _loop(trips, span, visit, (out, zeros + sinks, zeros + 1))
         return (out / total).astype(q.dtype), peak + jnp.log(total)
 
     results = jax.lax.map(lambda block: one_block(*block), (q, queries, spans))
@@ -63,9 +71,9 @@ def _forward(mask_spec: MaskSpec, trips: float, *blocks: Any) -> tuple[Array, An
 
 
 def _backward(mask_spec: MaskSpec, trips: float, kept: Any, d_out: Array) -> tuple[Any, ...]:
-    (q, k, v, queries, keys, spans), out, log_sums = kept
+    (q, k, v, queries, keys, spans, sinks), out, log_sums = kept
 
-    def one_block(d_keys: tuple[Array, Array], block: Any) -> tuple[Any, Array]:
+    def one_block(d_keys: tuple[Array, Array], block: Any) -> tuple[Any, tuple[Array, Array]]:
         q, queries, span, out, d_out, log_sums = block
         expected = (out.astype(jnp.float32) * d_out).sum(-1, keepdims=True)
 
@@ -84,11 +92,11 @@ def _backward(mask_spec: MaskSpec, trips: float, kept: Any, d_out: Array) -> tup
             )
 
         dq, dk, dv = _loop(trips, span, visit, (jnp.zeros(q.shape), *d_keys))
-        return (dk, dv), dq.astype(q.dtype)
+        return (dk, dv), (dq.astype(q.dtype), -(jnp.exp(sinks - log_sums) * expected).sum((0, 1)))
 
-    zeros = jnp.zeros(k.shape)
-    (dk, dv), dq = jax.lax.scan(one_block, (zeros, zeros), (q, queries, spans, out, d_out, log_sums))
-    return dq, dk.astype(k.dtype), dv.astype(v.dtype), None, None, None
+    zeros = jnp.zeros(k.shape), jnp.zeros(v.shape)
+    (dk, dv), (dq, d_sinks) = jax.lax.scan(one_block, zeros, (q, queries, spans, out, d_out, log_sums))
+    return dq, dk.astype(k.dtype), dv.astype(v.dtype), None, None, None, d_sinks.sum(0)
 
 
 _attend.defvjp(_forward, _backward)

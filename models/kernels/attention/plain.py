@@ -14,6 +14,10 @@ from ..matmul import wide_einsum
 
 type Queries = Float[Array, "batch queries heads head_dim"]
 type Keys = Float[Array, "batch keys kv_heads head_dim"]
+type Values = Float[Array, "batch keys kv_heads value_dim"]
+type Attended = Float[Array, "batch queries heads value_dim"]
+# A logit for each head that joins the softmax's denominator and has no value. No cap applies to it.
+type Sinks = Float[Array, " heads"]
 type SegmentIds = Int[Array, "batch keys"]
 type Mask = Bool[Array, "batch queries keys"]
 
@@ -49,28 +53,47 @@ def visible(
     )
 
 
-def masked_attention(q: Queries, k: Keys, v: Keys, mask: Mask, cap: float | None) -> Queries:
+def masked_attention(
+    q: Queries, k: Keys, v: Values, mask: Mask, cap: float | None, sinks: Sinks | None = None
+) -> Attended:
     grouped = q.reshape(*q.shape[:2], k.shape[2], -1, q.shape[3])
     scores = wide_einsum("bqhgd,bkhd->bhgqk", grouped, k)
-    weights = jax.nn.softmax(jnp.where(mask[:, None, None], soft_cap(scores, cap), -jnp.inf))
-    return jnp.einsum("bhgqk,bkhd->bqhgd", weights.astype(v.dtype), v).reshape(q.shape)
+    scores = jnp.where(mask[:, None, None], soft_cap(scores, cap), -jnp.inf)
+    if sinks is None:
+        weights = jax.nn.softmax(scores)
+    else:
+        log_sums = jax.nn.logsumexp(scores, -1, keepdims=True)
+        weights = jnp.exp(scores - jnp.logaddexp(log_sums, sinks.reshape(k.shape[2], -1, 1, 1)))
+    return jnp.einsum("bhgqk,bkhd->bqhgd", weights.astype(v.dtype), v).reshape(*q.shape[:3], -1)
 
 
 def reference_attention(
-    q: Queries, k: Keys, v: Keys, segment_ids: SegmentIds, query_shard: QueryShard, mask_spec: MaskSpec
-) -> Queries:
+    q: Queries,
+    k: Keys,
+    v: Values,
+    segment_ids: SegmentIds,
+    query_shard: QueryShard,
+    sinks: Sinks | None,
+    mask_spec: MaskSpec,
+) -> Attended:
     return masked_attention(
-        q, k, v, visible(segment_ids, query_shard.mine, slice(None), mask_spec), mask_spec.cap
+        q, k, v, visible(segment_ids, query_shard.mine, slice(None), mask_spec), mask_spec.cap, sinks
     )
 
 
 def blocked_attention(
-    q: Queries, k: Keys, v: Keys, segment_ids: SegmentIds, query_shard: QueryShard, mask_spec: MaskSpec
-) -> Queries:
+    q: Queries,
+    k: Keys,
+    v: Values,
+    segment_ids: SegmentIds,
+    query_shard: QueryShard,
+    sinks: Sinks | None,
+    mask_spec: MaskSpec,
+) -> Attended:
     """For the CPU: each block of queries meets only the keys that it can reach, in straight-line code."""
     size = max(_MIN_BLOCK, -(-q.shape[1] // _MAX_BLOCKS))
     # In long rows, the scores would outweigh all else that the backward pass keeps.
-    attend = functools.partial(masked_attention, cap=mask_spec.cap)
+    attend = functools.partial(masked_attention, cap=mask_spec.cap, sinks=sinks)
     attend = jax.checkpoint(attend) if k.shape[1] > _MOST_KEYS_KEPT else attend
     blocks = []
     for start in range(0, q.shape[1], size):

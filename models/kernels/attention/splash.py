@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Int
 from ....runtime.annotations import stating_flops
 from ....sharding.context_parallel import QueryShard
 from .blocks import TokenInfo, blocks_computed, classify, queries_and_keys
-from .plain import MASKED, Keys, MaskSpec, Queries, SegmentIds
+from .plain import MASKED, Attended, Keys, MaskSpec, Queries, SegmentIds, Sinks, Values
 
 _LANES = 128
 # What MaxText's tuned runs and Tokamax use. With heads of up to 256 bytes, they fit 16 MiB of vector memory.
@@ -22,17 +22,19 @@ _MOST_FUSED_BLOCKS = 8
 def splash_attention(
     q: Queries,
     k: Keys,
-    v: Keys,
+    v: Values,
     segment_ids: SegmentIds,
     query_shard: QueryShard,
+    sinks: Sinks | None,
     mask_spec: MaskSpec,
     *,
     interpret: bool,
-) -> Queries:
-    _, length, heads, width = q.shape
+) -> Attended:
+    _, length, heads, _ = q.shape
     # A block must lie within one of the two parts that a shard may have of a row.
     part = length if len(query_shard.indices) == 1 else length // 2
-    size = _largest_divisor(part, _LARGEST_BLOCK if width * q.dtype.itemsize <= 256 else _LARGEST_BLOCK // 2)
+    head_bytes = max(q.shape[3], v.shape[3]) * q.dtype.itemsize
+    size = _largest_divisor(part, _LARGEST_BLOCK if head_bytes <= 256 else _LARGEST_BLOCK // 2)
     inner, fused = _largest_divisor(size, _LARGEST_INNER), k.shape[1] <= _MOST_FUSED_BLOCKS * size
     dq_blocks = (None, None) if fused else (size, size)
     blocks = splash.BlockSizes(size, size, inner, size, size, inner, *dq_blocks, use_fused_bwd_kernel=fused)
@@ -52,16 +54,17 @@ def splash_attention(
             mask_function=mask_spec.in_reach,
             interpret=interpret,
         )
-        return kernel(q, k, v, splash.SegmentIds(queries.segment, keys.segment))  # pyright: ignore[reportReturnType]
+        return kernel(q, k, v, splash.SegmentIds(queries.segment, keys.segment), sinks)  # pyright: ignore[reportReturnType]
 
     queries, keys = queries_and_keys(segment_ids, query_shard)
     needed, _ = classify(queries, keys, (size, size), mask_spec)
     # With more rows than one, Pallas loops over them, and each turn is a call of the kernel.
-    matmul = 2 * heads * width * size**2 * blocks_computed(query_shard, (size, size), mask_spec)
+    scores = heads * size**2 * blocks_computed(query_shard, (size, size), mask_spec)
+    with_keys, with_values = 2 * scores * k.shape[3], 2 * scores * v.shape[3]
     with (
-        stating_flops(2 * matmul),
-        stating_flops(3 * matmul, "_dq"),
-        stating_flops((5 if fused else 4) * matmul, "_dkv"),
+        stating_flops(with_keys + with_values),
+        stating_flops(2 * with_keys + with_values, "_dq"),
+        stating_flops((3 if fused else 2) * with_keys + 2 * with_values, "_dkv"),
     ):
         q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
         return jax.vmap(one_row)(q, k, v, queries, keys, needed).swapaxes(1, 2)
