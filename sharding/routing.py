@@ -2,6 +2,7 @@
 would add in 16 bits and, on a GPU, in no fixed order.
 """
 
+import functools
 from typing import NamedTuple, Self
 
 import jax
@@ -37,9 +38,21 @@ class Routing(NamedTuple):
 
 def queue_up(bins: Int[Array, "tokens k"], count: int) -> tuple[Int[Array, "tokens k"], Int[Array, " count"]]:
     """How many choices come before each in its bin, and the sizes of the bins. Any from `count` on is no bin."""
-    inside = bins.reshape(-1, 1) == jnp.arange(count)
-    so_far = inside.cumsum(0)
-    return jnp.where(inside, so_far - 1, 0).sum(1).reshape(bins.shape), so_far[-1]
+
+    def at_once() -> tuple[Array, Array]:
+        inside = bins.reshape(-1, 1) == jnp.arange(count)
+        so_far = inside.cumsum(0)
+        return so_far[-1], jnp.where(inside, so_far - 1, 0).sum(1)
+
+    def join(sizes: Array, chosen: Array) -> tuple[Array, Array]:
+        return sizes.at[chosen].add(1, mode="drop"), sizes.at[chosen].get(mode="fill", fill_value=0)
+
+    def one_by_one() -> tuple[Array, Array]:
+        """A CPU counts faster than it sums a table of all choices and bins."""
+        return jax.lax.scan(join, jnp.zeros_like(bins, shape=count), bins.ravel())
+
+    sizes, turns = jax.lax.platform_dependent(cpu=one_by_one, default=at_once)
+    return turns.reshape(bins.shape), sizes
 
 
 def _inverse(places: Int[Array, " items"], size: int) -> Int[Array, " size"]:
@@ -52,7 +65,16 @@ def _inverse(places: Int[Array, " items"], size: int) -> Int[Array, " size"]:
 @jax.custom_vjp
 def _gather_sum(x: Array, sources: Int[Array, "outputs m"], users: Int[Array, "inputs n"]) -> Array:
     """Each output is the sum of its `sources`. `users` is the same relation, seen from the inputs."""
-    return x.at[sources].get(mode="fill", fill_value=0).sum(1)
+
+    def take(indices: Array) -> Array:
+        return x.at[indices].get(mode="fill", fill_value=0)
+
+    def one_by_one() -> Array:
+        """XLA's CPU back end fuses gathers with additions, but would write them all out for a reduction."""
+        wide = jnp.promote_types(x.dtype, jnp.float32) if jnp.issubdtype(x.dtype, jnp.floating) else x.dtype
+        return functools.reduce(jnp.add, (take(each).astype(wide) for each in sources.T)).astype(x.dtype)
+
+    return jax.lax.platform_dependent(cpu=one_by_one, default=lambda: take(sources).sum(1).astype(x.dtype))
 
 
 _gather_sum.defvjp(

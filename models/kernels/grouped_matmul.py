@@ -14,6 +14,7 @@ from ...runtime.annotations import stating_flops
 from ..context import ComputeOptions
 from .attention.blocks import filled
 from .matmul import Matrices, Sizes, SortedRows
+from .tiled_groups import tiled_groups
 from .unbatched import unbatched
 
 _MEGABLOX_TILES = (512, 1024, 1024)  # MaxText's, for 16 bits.
@@ -32,6 +33,8 @@ def grouped_matmul(
             return triton_groups(x, weights, sizes, Gpu(compute.capability), compute.quantise, flops)
         case "megablox":
             kernel = functools.partial(_megablox, interpret=compute.platform == "cpu")
+        case _ if compute.platform == "cpu" and not compute.quantise:
+            kernel = functools.partial(tiled_groups, even_load=even_load)
         case _:
             kernel = functools.partial(_ragged_dot, quantise=compute.quantise)
     with stating_flops(flops):
