@@ -62,6 +62,8 @@ def generate(
         window = np.pad(known, (0, reach + 1 - len(known)))
         key = jax.random.fold_in(jax.random.key(seed), len(text))
         stop = min(reach + 1, len(known) + end - len(text))
+        if shape.short_text and len(known) <= shape.short_text:
+            stop = min(stop, shape.short_text + 1)
         window, filled = jax.device_get(extend(params, window, len(known), stop, key))
         text += window[len(known) : filled].tolist()
         if text[-1] in stop_ids:
@@ -80,16 +82,14 @@ def _extend(
     key: Array,
 ) -> tuple[Int[Array, " slots"], Array]:
     """Fills the window from `known` to `stop`, or to the end of the document."""
-    shape, model, slots = sharded.config.model, sharded.definition.bind(params), len(window) - 1
-    empty = jnp.zeros((shape.layers, 1, slots, shape.kv_heads, shape.head_dim), sharded.compute.dtype)
-    keys, values = jax.new_ref(empty), jax.new_ref(empty)
+    model, compute = sharded.definition.bind(params), sharded.compute.for_decoding()
+    cached = model.has_stock_attention
+    stacks = jax.tree.map(jax.new_ref, model.empty_cache(1, len(window) - 1, compute.dtype) if cached else {})
 
-    def read(tokens: Int[Array, " new"], start: Array) -> Float[Array, "new embed"]:
+    def read(tokens: Int[Array, " new"], start: Array, filled: Array) -> Float[Array, "new embed"]:
         positions = start + jnp.arange(len(tokens))[None]
-        kv_cache = KVCache(keys, values, start) if model.has_stock_attention else None
-        context = Context(
-            positions, jnp.ones_like(positions), kv_cache=kv_cache, compute=sharded.compute.for_decoding()
-        )
+        kv_cache = KVCache(stacks, filled[None]) if cached else None
+        context = Context(positions, jnp.int32(positions < filled), kv_cache=kv_cache, compute=compute)
         return model(tokens[None], context)[0][0]
 
     def choose(window: Array, filled: Array, hidden: Array) -> tuple[Array, Array]:
@@ -99,16 +99,14 @@ def _extend(
     def prefill(state: tuple[Array, Array]) -> tuple[Array, Array]:
         """It reads the padding after the text too. No query sees those slots before they are overwritten."""
         window, filled = state
-        return choose(window, filled, read(window[:-1], jnp.int32(0))[filled - 1])
+        return choose(window, filled, read(window[:-1], jnp.int32(0), filled)[filled - 1])
 
     def decode(state: tuple[Array, Array]) -> tuple[Array, Array]:
         window, filled = state
-        return choose(window, filled, read(window[filled - 1][None], filled - 1)[0])
+        return choose(window, filled, read(window[filled - 1][None], filled - 1, filled)[0])
 
     def unfinished(state: tuple[Array, Array]) -> Array:
         window, filled = state
         return (filled < stop) & (window[filled - 1] != jnp.array(stop_ids)).all()
 
-    return jax.lax.while_loop(
-        unfinished, decode if model.has_stock_attention else prefill, prefill((window, known))
-    )
+    return jax.lax.while_loop(unfinished, decode if cached else prefill, prefill((window, known)))

@@ -16,6 +16,9 @@ from ..sharding.context_parallel import balance, unbalance
 
 # Per-row figures that a block reports, such as a router's loss. The stack sums them over layers.
 type Auxiliary = dict[str, Float[Array, "batch ..."]]
+# Two kinds of them are no metrics, and their names start with these. A tally is kept apart for each layer, and
+# updates that layer's `State`. What is shared reaches later groups of layers, in `Context.shared`.
+TALLY, SHARED = "tally/", "shared/"
 
 
 @dataclass(frozen=True)
@@ -49,11 +52,29 @@ class ComputeOptions:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class KVCache:
-    """The keys and values of the tokens so far, in references that attention writes to."""
+    """What the layers keep of the tokens so far, in references that they write to. Indexing gives one layer's."""
 
-    keys: Any  # Ref["layers batch slots kv_heads head_dim"]
-    values: Any
-    filled: Int[Array, ""]
+    stacks: dict[
+        str, dict[str, Any]
+    ]  # By run of layers, then by a layer's own names: Ref["layers batch ..."].
+    lengths: Int[Array, " batch"]
+    """Of each row's text, with all of its prompt."""
+    run: str = field(default="", metadata={"static": True})
+    place: Int[Array, ""] | int = 0
+
+    def at(self, run: str, place: Int[Array, ""] | int) -> Self:
+        return dataclasses.replace(self, run=run, place=place)
+
+    def __getitem__(self, name: str) -> Array:
+        return self.stacks[self.run][name][self.place]
+
+    def __setitem__(self, name: str, value: Array) -> None:
+        self.stacks[self.run][name][self.place] = value
+
+    def write(
+        self, name: str, positions: Int[Array, "batch length"], values: Shaped[Array, "batch length ..."]
+    ) -> None:
+        self.stacks[self.run][name][self.place, jnp.arange(len(values))[:, None], positions] = values
 
 
 def _also_known_as[T: type](**new_names: str) -> Callable[[T], T]:
@@ -87,6 +108,18 @@ class Context:
     kv_cache: KVCache | None = None
     layer: Int[Array, ""] | int | None = None
     compute: ComputeOptions = field(default=ComputeOptions(), metadata={"static": True})
+    shared: dict[str, Shaped[Array, "batch ..."]] = field(default_factory=dict)
+
+    @property
+    def document_lengths(self) -> Int[Array, "batch length"]:
+        """Of each token's document."""
+        if self.kv_cache is not None:
+            return jnp.broadcast_to(self.kv_cache.lengths[:, None], self.positions.shape)
+
+        def of_row(positions: Array, segment_ids: Array) -> Array:
+            return 1 + jax.ops.segment_max(positions, segment_ids, len(positions) + 1)[segment_ids]
+
+        return jax.vmap(of_row)(self.positions, self.segment_ids)
 
     def fork(self, site: Int[Array, ""] | int) -> Self:
         """The context with independent random keys for one place in the model."""
@@ -108,5 +141,7 @@ class Context:
     def as_laid_out(self, x: Shaped[Array, "batch length ..."]) -> Shaped[Array, "batch length ..."]:
         return balance(x) if self.compute.balanced else x
 
-    def at_layer(self, layer: Int[Array, ""] | int) -> Self:
-        return dataclasses.replace(self.fork(layer), layer=layer)
+    def at_layer(self, layer: Int[Array, ""], run: str, place: Int[Array, ""]) -> Self:
+        """`place` counts among the layers of the run."""
+        kv_cache = self.kv_cache and self.kv_cache.at(run, place)
+        return dataclasses.replace(self.fork(layer), layer=layer, kv_cache=kv_cache)

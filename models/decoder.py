@@ -1,6 +1,8 @@
 """What language models share: a head over the vocabulary, and for causal ones all the rest."""
 
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
 
 import jax.numpy as jnp
 from flax import nnx
@@ -12,10 +14,12 @@ from ..sharding.context_parallel import can_balance
 from .context import Auxiliary, Context
 from .kernels.attention.plain import soft_cap
 from .layers.attention import Attention
-from .layers.block import Hidden, Layer, dropout
+from .layers.block import Hidden, dropout
+from .layers.delta_net import GatedDeltaNet
+from .layers.latent_attention import LatentAttention
 from .layers.linear import Embedding
 from .layers.norms import Norm
-from .layers.stack import Stack
+from .layers.stack import MakeBlock, Stack
 
 
 class LanguageModel(nnx.Module):
@@ -40,13 +44,13 @@ class LanguageModel(nnx.Module):
 
 class Decoder(LanguageModel):
     def __init__(
-        self, config: ModelConfig, make_block: Callable[[nnx.Rngs], Layer], norm: Norm, rngs: nnx.Rngs
+        self, config: ModelConfig, make_block: MakeBlock | Mapping[str, MakeBlock], norm: Norm, rngs: nnx.Rngs
     ) -> None:
         def table() -> Embedding:
             return Embedding(config.padded_vocab, config.d_model, "vocab", config.init_std, rngs=rngs)
 
         self.embedding = table()
-        self.stack = Stack(make_block, config.layers, rngs=rngs)
+        self.stack = Stack(make_block, config.kinds, rngs=rngs)
         self.norm = norm
         self.head = None if config.tie_embeddings else table()
         self.vocab_size, self.dropout_rate = config.vocab, config.dropout
@@ -54,15 +58,35 @@ class Decoder(LanguageModel):
     @property
     def has_stock_attention(self) -> bool:
         """Any other knows neither the KV cache, nor the order in which context parallelism deals out a row."""
-        return type(getattr(self.stack.block, "attention", None)).__call__ is Attention.__call__
+        stock = [each.__call__ for each in (Attention, LatentAttention, GatedDeltaNet)]
+        return all(
+            type(getattr(block, "attention", None)).__call__ in stock for _, block in self.stack.blocks
+        )
+
+    def empty_cache(self, batch: int, slots: int, dtype: Any) -> dict[str, dict[str, Array]]:
+        """The arrays of a `KVCache`."""
+        return {
+            run.name: {
+                name: jnp.broadcast_to(array, (len(run.layers), *array.shape))
+                for name, array in block.attention.empty_cache(batch, slots, dtype).items()
+            }
+            for run, block in self.stack.blocks
+        }
 
     def embed(self, tokens: Int[Array, "batch length"], context: Context) -> Hidden:
         return self.embedding(tokens, context)
 
+    def for_all_layers(
+        self, tokens: Int[Array, "batch length"], embedded: Hidden, context: Context
+    ) -> Auxiliary:
+        """What the blocks find in `context.shared` from the start."""
+        return {}
+
     def __call__(self, tokens: Int[Array, "batch length"], context: Context) -> tuple[Hidden, Auxiliary]:
         if self.has_stock_attention and context.kv_cache is None and can_balance(tokens.shape[1]):
             context = context.balanced()
-        embedded = self.embed(context.as_laid_out(tokens), context)
+        embedded = self.embed(tokens := context.as_laid_out(tokens), context)
+        context = dataclasses.replace(context, shared=self.for_all_layers(tokens, embedded, context))
         x, auxiliary = run_layers(self.stack, embedded, self.dropout_rate, context)
         return context.in_order(self.norm(x).astype(x.dtype)), auxiliary
 

@@ -15,7 +15,9 @@ from ..configs.families.subclasses import base_of
 from ..configs.model import ModelConfig
 from ..sharding.axes import Axes
 from .families import MODELS
+from .families.hub_names import Names
 from .layers.stack import logical_axes
+from .layers.state import State
 from .lora import add_adapters, is_trained
 from .trees import Params, TreePath, dotted, flat, overlaid, select
 
@@ -26,14 +28,25 @@ class ModelDef:
     def __init__(self, config: ModelConfig) -> None:
         self.config = config
         self._graph, variables = nnx.split(jax.eval_shape(lambda: self._build(jax.random.key(0))))
-        for path, variable in nnx.to_flat_state(variables):
-            if not isinstance(variable, nnx.Param):
+        self._variables: dict[TreePath, Any] = dict(nnx.to_flat_state(variables))
+        for path, variable in self._variables.items():
+            if not isinstance(variable, nnx.Param | State):
                 raise InputError(
                     f"{config.family} holds a {type(variable).__name__} at {dotted(path)}, but a model may hold "
-                    "only parameters. Use a norm without running statistics, and `context.rng_keys` for randomness."
+                    "only parameters and meshrun's `State`. Use a norm without running statistics, and "
+                    "`context.rng_keys` for randomness."
                 )
         self.shapes: PyTree[jax.ShapeDtypeStruct] = nnx.to_pure_dict(variables)
         self.axes: PyTree[Axes] = nnx.to_pure_dict(variables, logical_axes)
+        self.states = {path: each for path, each in self._variables.items() if isinstance(each, State)}
+
+    @property
+    def names(self) -> Names:
+        return MODELS[self.config.as_family().family].names
+
+    def layers_of(self, path: TreePath) -> tuple[int, ...]:
+        """Those that a stacked weight belongs to."""
+        return getattr(self._variables[path], "of_layers", ())
 
     def initialise(self, key: Key[Array, ""]) -> Params:
         return nnx.to_pure_dict(nnx.state(self._build(key)))
@@ -51,7 +64,7 @@ class ModelDef:
         return tree if as_reference else {}
 
     def unpadded_shape(self, path: TreePath) -> tuple[int, ...]:
-        shape, axes = flat(self.shapes)[path].shape, flat(self.axes)[path]
+        shape, axes = self._variables[path].shape, logical_axes(self._variables[path])
         return tuple(self.config.vocab if axis == "vocab" else n for n, axis in zip(shape, axes, strict=True))
 
     def differences_from_family(self) -> list[str]:

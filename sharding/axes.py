@@ -19,7 +19,10 @@ RULES: dict[str, tuple[str, ...]] = {
     "vocab": ("tensor", "stage"),
     "experts": ("expert",),
     "layers": ("stage",),
+    # Those outside a pipeline's group of layers. All stages share their weights, and their rows.
+    "unstaged_layers": (),
     "positions": (),
+    "taps": (),
     "stream_length": ("context", "tensor"),
     "stream_width": ("tensor",),
 }
@@ -30,6 +33,8 @@ RESIDUAL: Axes = ("batch", "stream_length", "stream_width")
 
 # Mesh axes that `spec` leaves out, because a `vmap` around the code has taken them.
 ignoring = jax.make_user_context(())
+# Whether such layers are running.
+unstaged = jax.make_user_context(False)
 
 
 def spec(axes: Axes, shape: tuple[int, ...], spread: tuple[str, ...] = ()) -> PartitionSpec:
@@ -42,10 +47,12 @@ def spec(axes: Axes, shape: tuple[int, ...], spread: tuple[str, ...] = ()) -> Pa
         for name, size in jax.sharding.get_abstract_mesh().shape.items()
         if name not in ignoring.value
     }
+    stage = ("stage",) if unstaged.value or "unstaged_layers" in axes else ()
+    more = {"embed": spread + stage, "batch": stage}
     partition = []
     for logical, extent in zip(axes, shape, strict=True):
         taken = []
-        for name in RULES[logical] + (spread if logical == "embed" else ()) if logical else ():
+        for name in RULES[logical] + more.get(logical, ()) if logical else ():
             if sizes.get(name, 1) > 1 and extent % sizes[name] == 0:
                 extent //= sizes.pop(name)
                 taken.append(name)

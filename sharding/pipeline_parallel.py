@@ -22,18 +22,21 @@ type Remat = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
 def arrange(stacked: Array, plan: Pipeline) -> Array:
-    """`[layers, ...]` in natural order to the pipeline's, with zeros for the filler layers."""
+    """`[layers, ...]` in natural order to the pipeline's, with zeros for the filler layers.
+
+    Where a pattern has several layers of a kind, they stay together.
+    """
     rest = stacked.shape[1:]
-    filled = jnp.pad(stacked, [(0, plan.slots - plan.layers)] + [(0, 0)] * len(rest))
-    return jnp.moveaxis(filled.reshape(plan.virtual_stages, plan.stages, plan.depth, *rest), 0, 2).reshape(
-        -1, *rest
-    )
+    filler = len(stacked) // plan.layers * (plan.slots - plan.layers)
+    filled = jnp.pad(stacked, [(0, filler)] + [(0, 0)] * len(rest))
+    by_round = filled.reshape(plan.virtual_stages, plan.stages, plan.depth, -1, *rest)
+    return jnp.moveaxis(by_round, 0, 2).reshape(-1, *rest)
 
 
 def unarrange(stacked: Array, plan: Pipeline) -> Array:
     rest = stacked.shape[1:]
-    by_stage = stacked.reshape(plan.stages, plan.depth, plan.virtual_stages, *rest)
-    return jnp.moveaxis(by_stage, 2, 0).reshape(-1, *rest)[: plan.layers]
+    by_stage = stacked.reshape(plan.stages, plan.depth, plan.virtual_stages, -1, *rest)
+    return jnp.moveaxis(by_stage, 2, 0).reshape(-1, *rest)[: by_stage.shape[3] * plan.layers]
 
 
 def timetable(plan: Pipeline) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

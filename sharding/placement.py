@@ -67,7 +67,8 @@ def place_tree(
         plan = pipeline if "layers" in axes else None
         live = stored = layout.place(array, axes, spread)
         if plan:
-            live = layout.place(array.update(shape=(plan.slots, *array.shape[1:])), axes, spread)
+            slots = array.shape[0] // plan.layers * plan.slots
+            live = layout.place(array.update(shape=(slots, *array.shape[1:])), axes, spread)
             # In natural order the layers need not divide among the stages, which split the width instead.
             stored = layout.place(
                 array, tuple(None if a == "layers" else a for a in axes), (*spread, "stage")

@@ -11,11 +11,13 @@ from jaxtyping import Array, PyTree
 from ..checkpointing.weights import imported
 from ..common.plugins import is_plugin_name
 from ..configs.run import DEFAULT_STEPS
+from ..models.context import TALLY
 from ..models.sharded import ShardedModel
-from ..models.trees import Params
+from ..models.trees import Params, overlaid
 from ..runtime.xla_options import compiler_options
 from ..sharding.placement import Placement, live_shapes, shardings, stored_shapes
 from .loss_stats import LossStats
+from .model_state import updated_state
 from .objective import Objective
 from .optim.offload import Update, weight_by_weight
 from .optim.optimizers import make_optimizer, state_axes
@@ -74,8 +76,11 @@ class TrainStep:
 
         finite = jnp.isfinite(norm) & jnp.isfinite(loss.total)
         params, opt_state = self._update_if(finite, update, state)
+        if self.model.definition.states:
+            params = overlaid(params, updated_state(self.model, state.params, loss.metrics, finite))
 
-        metrics = {name: total / loss.divisor for name, total in {"loss": loss.total, **loss.metrics}.items()}
+        sums = {"loss": loss.total, **loss.metrics}
+        metrics = {name: total / loss.divisor for name, total in sums.items() if not name.startswith(TALLY)}
         metrics |= {"grad_norm": norm, "lr": learning_rate}
         loss_scale = state.loss_scale
         if scales_loss:

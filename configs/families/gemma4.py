@@ -117,6 +117,11 @@ class Gemma4Config(Gemma3Config):
             for layer, window in enumerate(self.windows)
         )
 
+    def kv_source(self, kind: str) -> int | None:
+        """The layer whose keys and values are shared by those with this kind's window, if any are."""
+        own, kinds = kind.removesuffix("_shared"), self.kinds
+        return max(n for n, each in enumerate(kinds) if each == own) if f"{own}_shared" in kinds else None
+
     def of_kind(self, kind: str) -> Self:
         """As if all layers were like these."""
         keys: dict[str, Any] = {"full_attention_layers": ()}

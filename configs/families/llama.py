@@ -34,6 +34,7 @@ class LlamaConfig(ModelConfig):
     # What tells the families that descend from this one apart.
     qkv_bias: ClassVar[bool] = False
     head_norms: ClassVar[bool] = False
+    gated_attention: ClassVar[bool] = False
     norms_before: ClassVar[bool] = True
     norms_after: ClassVar[bool] = False
 

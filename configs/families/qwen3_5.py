@@ -37,7 +37,7 @@ class Qwen3_5Config(LlamaConfig):
         hub_shape(32, 4096, 16, 12288) | _DEFAULTS | {"num_key_value_heads": 4},
         _FIXED,
     )
-    head_norms = True
+    head_norms = gated_attention = True
 
     family: str = "qwen3_5"
     norm_eps: Positive = 1e-6

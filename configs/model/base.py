@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 
 from ...common.plugins import is_plugin_name
 from ..section import DERIVED, Fraction, Options, Positive, Section, Size, Text
-from .groups import Group, group_layers
+from .groups import Group, group_layers, main_group
 from .layers import Heads, LayerShape, Matrix, Part, Projections
 from .lora import LoraConfig
 
@@ -239,8 +239,12 @@ class ModelConfig(Section):
 
     @property
     def main_group(self) -> Group:
-        """The one that a pipeline divides among its stages."""
-        return max(self.groups, key=lambda group: (group.repeats > 1, len(group.layers)))
+        return main_group(self.groups)
+
+    def place_of(self, layer: int) -> tuple[str, int]:
+        """The run that stacks its weights, and its place there."""
+        run = next(run for group in self.groups for run in group.runs if layer in run.layers)
+        return run.name, run.layers.index(layer)
 
     @property
     def layer_shapes(self) -> list[LayerShape]:

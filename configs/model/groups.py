@@ -41,6 +41,11 @@ def group_layers(kinds: tuple[str, ...]) -> tuple[Group, ...]:
     return tuple(groups)
 
 
+def main_group(groups: tuple[Group, ...]) -> Group:
+    """The one that a pipeline divides among its stages."""
+    return max(groups, key=lambda group: (group.repeats > 1, len(group.layers)))
+
+
 def _reach(kinds: tuple[str, ...], start: int, period: int) -> int:
     stop = start + period
     while kinds[stop : stop + period] == kinds[start : start + period]:

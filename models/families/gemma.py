@@ -41,8 +41,10 @@ class Gemma2(Llama):
         return MLP(config, jax.nn.gelu, bias=config.mlp_bias, rngs=rngs)
 
     def attention_spec(self, config: Gemma2Config, window: int | None) -> AttentionSpec:
-        return AttentionSpec(
-            MaskSpec(window, cap=config.attention_cap), Rotary(config.rope_theta, config.rope_scaling)
+        return (
+            super()
+            .attention_spec(config, window)
+            ._replace(mask_spec=MaskSpec(window, cap=config.attention_cap))
         )
 
     def scale_dim(self, config: Gemma2Config) -> float:
@@ -54,4 +56,8 @@ class Gemma3(Gemma2):
 
     def attention_spec(self, config: Gemma3Config, window: int | None) -> AttentionSpec:  # pyright: ignore[reportIncompatibleMethodOverride]
         spec = super().attention_spec(config, window)
-        return spec._replace(rotary=Rotary(config.local_rope_theta)) if window else spec
+        return (
+            spec._replace(rotary=Rotary(config.local_rope_theta, None, config.rope_fraction))
+            if window
+            else spec
+        )

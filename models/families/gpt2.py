@@ -14,7 +14,7 @@ from ..layers.block import Block, Hidden, Layer
 from ..layers.linear import Embedding
 from ..layers.mlp import MLP
 from ..layers.norms import LayerNorm
-from .hub_names import Names, Tensor, in_blocks
+from .hub_names import Names, Tensor, fused, in_blocks
 
 
 class GPT2(Decoder):
@@ -30,9 +30,14 @@ class GPT2(Decoder):
             "transformer.h.{}.",
             {
                 "attention_norm": "ln_1",
-                "attention.query": Tensor("attn.c_attn", transposed=True, parts=3, part=0),
-                "attention.key": Tensor("attn.c_attn", transposed=True, parts=3, part=1),
-                "attention.value": Tensor("attn.c_attn", transposed=True, parts=3, part=2),
+                **fused(
+                    "attn.c_attn",
+                    "attention.query",
+                    "attention.key",
+                    "attention.value",
+                    transposed=True,
+                    axis=-1,
+                ),
                 "attention.out": Tensor("attn.c_proj", transposed=True),
                 "mlp_norm": "ln_2",
                 "mlp.up": Tensor("mlp.c_fc", transposed=True),

@@ -1,10 +1,9 @@
 """How a family states, once for both directions, which of Hugging Face's tensors hold which of our weights."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
-
-import numpy as np
+from typing import Any, NamedTuple
 
 
 class Tensor(NamedTuple):
@@ -12,48 +11,54 @@ class Tensor(NamedTuple):
 
     name: str
     transposed: bool = False
-    parts: int = 1
-    """How many of our weights lie side by side in it, along the outputs."""
+    """In its last two dimensions."""
     part: int = 0
+    """Weights that share a tensor lie side by side in this order, along its `axis`, or element by element."""
+    axis: int = 0
+    interleaved: bool = False
     shape: Callable[..., tuple[int, ...]] | None = None
-    """From the config and our shape, the tensor's, if they differ."""
+    """From the config and the shape that all this gives, the tensor's, if they differ."""
 
-    def from_hf(self, hf_tensor: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
-        """A view, so that nothing is read yet."""
-        whole = hf_tensor.reshape(shape) if self.shape else hf_tensor.T if self.transposed else hf_tensor
-        return np.split(whole, self.parts)[self.part]
 
-    def hf_shape(self, config: object, ours: tuple[int, ...]) -> tuple[int, ...]:
-        whole = (ours[0] * self.parts, *ours[1:])
-        return self.shape(config, *ours) if self.shape else whole[::-1] if self.transposed else whole
-
-    def to_hf(self, config: object, parts: list[np.ndarray]) -> np.ndarray:
-        whole = np.concatenate(parts)
-        whole = whole.T if self.transposed else whole
-        return np.ascontiguousarray(whole.reshape(self.hf_shape(config, parts[0].shape)))
+type Tensors = Mapping[str, str | Tensor]
 
 
 @dataclass(frozen=True)
 class Names:
-    tensors: Mapping[str, str | Tensor]
-    """By the path of our weight, or of its module: a module's `weight`, `scale` and `bias` need no entries."""
+    tensors: Tensors
+    """By the path of our weight, or of its module: a module's `weight`, `scale` and `bias` need no entries.
+    Those under `stack.block` serve every kind of layer that has none of its own."""
     prefix: str
     """What a file lacks if it was saved without the head."""
     heads: tuple[str, ...] = ()
     """Prefixes of the tensors that only some tasks have."""
     copies: Mapping[str, str] = field(default_factory=dict)
     """Tensors that, where we have no use for them, must repeat another."""
+    alternatives: Tensors = field(default_factory=dict)
+    """Another way in which files may hold some of the weights."""
 
-    def and_in_blocks(self, prefix: str, tensors: Mapping[str, str | Tensor]) -> "Names":
-        return replace(self, tensors={**self.tensors, **in_blocks(prefix, tensors)})
+    def and_outside(self, tensors: Tensors) -> "Names":
+        return replace(self, tensors={**self.tensors, **tensors})
+
+    def and_in_blocks(self, prefix: str, tensors: Tensors, kind: str = "block") -> "Names":
+        return self.and_outside(in_blocks(prefix, tensors, kind))
+
+    def or_in_blocks(self, prefix: str, tensors: Tensors) -> "Names":
+        return replace(self, alternatives={**self.alternatives, **in_blocks(prefix, tensors)})
 
     def find(self, path: str) -> Tensor:
-        module, _, leaf = path.rpartition(".")
-        found = self.tensors.get(path) or self.tensors[module]
-        tensor = Tensor(found) if isinstance(found, str) else found
-        if path in self.tensors:
-            return tensor
-        return tensor._replace(name=f"{tensor.name}.{'bias' if leaf == 'bias' else 'weight'}")
+        own, common = (
+            re.sub(r"^(stack\.\w+?)_\d+\.", r"\1.", path),
+            re.sub(r"^stack\.\w+", "stack.block", path),
+        )
+        for whole in (own, common):
+            module, _, leaf = whole.rpartition(".")
+            if whole in self.tensors:
+                return _as_tensor(self.tensors[whole])
+            if module in self.tensors:
+                tensor = _as_tensor(self.tensors[module])
+                return tensor._replace(name=f"{tensor.name}.{'bias' if leaf == 'bias' else 'weight'}")
+        raise KeyError(path)
 
     def spellings(self, name: str) -> Iterator[str]:
         old = name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta")
@@ -61,10 +66,14 @@ class Names:
             yield from (each, each.removeprefix(self.prefix))
 
 
-def in_blocks(prefix: str, tensors: Mapping[str, str | Tensor]) -> dict[str, str | Tensor]:
-    return {
-        f"stack.block.{ours}": prefix + hf_tensor
-        if isinstance(hf_tensor, str)
-        else hf_tensor._replace(name=prefix + hf_tensor.name)
-        for ours, hf_tensor in tensors.items()
-    }
+def in_blocks(prefix: str, tensors: Tensors, kind: str = "block") -> dict[str, str | Tensor]:
+    named = {ours: _as_tensor(tensor) for ours, tensor in tensors.items()}
+    return {f"stack.{kind}.{ours}": each._replace(name=prefix + each.name) for ours, each in named.items()}
+
+
+def fused(name: str, *ours: str, **how: Any) -> dict[str, str | Tensor]:
+    return {path: Tensor(name, part=part, **how) for part, path in enumerate(ours)}
+
+
+def _as_tensor(tensor: str | Tensor) -> Tensor:
+    return Tensor(tensor) if isinstance(tensor, str) else tensor

@@ -1,4 +1,4 @@
-"""Llama (arXiv:2302.13971), and with a few switches Mistral and Qwen."""
+"""Llama (arXiv:2302.13971), and with a few switches Mistral, Qwen and SmolLM3."""
 
 import functools
 from typing import Any
@@ -6,18 +6,22 @@ from typing import Any
 import jax
 from flax import nnx
 
-from ...configs.families.llama import LlamaConfig, MistralConfig
+from ...configs.families.llama import LlamaConfig, MistralConfig, SmolLM3Config
 from ...configs.families.qwen import Qwen2Config, Qwen3Config
 from ..decoder import Decoder
 from ..kernels.attention.plain import MaskSpec
 from ..layers.attention import Attention, AttentionSpec
-from ..layers.block import Block, Layer
+from ..layers.block import Block, Layer, Mixer
 from ..layers.mlp import MLP
 from ..layers.norms import Norm, RMSNorm
 from ..layers.rotary import Rotary
-from .hub_names import Names, in_blocks
+from .hub_names import Names, Tensors, in_blocks
 
 LAYER = "model.layers.{}."
+
+
+def mlp_tensors(ours: str, module: str) -> Tensors:
+    return {f"{ours}.{name}": f"{module}.{name}_proj" for name in ("gate", "up", "down")}
 
 
 class Llama(Decoder):
@@ -37,9 +41,7 @@ class Llama(Decoder):
                 "attention.query_norm": "self_attn.q_norm",
                 "attention.key_norm": "self_attn.k_norm",
                 "mlp_norm": "post_attention_layernorm",
-                "mlp.gate": "mlp.gate_proj",
-                "mlp.up": "mlp.up_proj",
-                "mlp.down": "mlp.down_proj",
+                **mlp_tensors("mlp", "mlp"),
             },
         ),
         prefix="model.",
@@ -47,21 +49,28 @@ class Llama(Decoder):
     )
 
     def __init__(self, config: LlamaConfig, *, rngs: nnx.Rngs) -> None:
-        def block(rngs: nnx.Rngs) -> Block:
-            attention, mlp = self.make_attention(config, rngs), self.make_mlp(config, rngs)
-            norm = functools.partial(self.make_norm, config, config.d_model, rngs)
-            return Block(attention, mlp, norm, config.dropout, sandwich=config.norms_in_a_block == 4)
+        blocks = {kind: functools.partial(self.make_block, config, kind) for kind in config.kinds}
+        super().__init__(config, blocks, self.make_norm(config, config.d_model, rngs), rngs)
 
-        super().__init__(config, block, self.make_norm(config, config.d_model, rngs), rngs)
+    def make_block(self, config: Any, kind: str, rngs: nnx.Rngs) -> Layer:
+        attention, mlp = self.make_sublayers(config, kind, rngs)
+        norm = functools.partial(self.make_norm, config, config.d_model, rngs)
+        return Block(attention, mlp, norm, config.dropout, config.norms_after, config.norms_before)
 
-    def make_attention(self, config: Any, rngs: nnx.Rngs) -> Attention:
+    def make_sublayers(self, config: Any, kind: str, rngs: nnx.Rngs) -> tuple[Mixer, Layer]:
+        return self.make_attention(config, rngs), self.make_mlp(config, rngs)
+
+    def make_attention(self, config: Any, rngs: nnx.Rngs) -> Any:
         return Attention(
             config,
-            [self.attention_spec(config, window) for window in config.windows],
+            self.attention_specs(config),
             qkv_bias=config.attention_bias or config.qkv_bias,
-            out_bias=config.attention_bias,
-            head_norm=(lambda: self.make_norm(config, config.head_dim, rngs)) if config.head_norms else None,
+            out_bias=config.out_bias,
+            head_norm=(lambda: self.make_norm(config, config.head_dim, rngs))
+            if config.has_head_norms
+            else None,
             scale_dim=self.scale_dim(config),
+            gated=config.gated_attention,
             rngs=rngs,
         )
 
@@ -71,8 +80,13 @@ class Llama(Decoder):
     def make_mlp(self, config: Any, rngs: nnx.Rngs) -> Layer:
         return MLP(config, jax.nn.silu, bias=config.mlp_bias, rngs=rngs)
 
+    def attention_specs(self, config: Any) -> list[AttentionSpec]:
+        return [self.attention_spec(config, window) for window in config.windows]
+
     def attention_spec(self, config: Any, window: int | None) -> AttentionSpec:
-        return AttentionSpec(MaskSpec(window), Rotary(config.rope_theta, config.rope_scaling))
+        return AttentionSpec(
+            MaskSpec(window), Rotary(config.rope_theta, config.rope_scaling, config.rope_fraction)
+        )
 
     def scale_dim(self, config: Any) -> float:
         return config.head_dim
@@ -88,3 +102,11 @@ class Qwen2(Llama):
 
 class Qwen3(Llama):
     config_class = Qwen3Config
+
+
+class SmolLM3(Llama):
+    config_class = SmolLM3Config
+
+    def attention_specs(self, config: SmolLM3Config) -> list[AttentionSpec]:
+        specs = enumerate(super().attention_specs(config))
+        return [spec._replace(rotary=None) if n in config.layers_without_rope else spec for n, spec in specs]

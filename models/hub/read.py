@@ -1,6 +1,7 @@
 """Safetensors onto a mesh. Files are mapped, so a host touches only what its own devices hold."""
 
 import re
+from collections import defaultdict
 from collections.abc import Callable
 
 import jax
@@ -13,9 +14,8 @@ from ...common.errors import InputError
 from ...common.paths import is_remote
 from ...configs.hub.weight_files import Stored, stored_tensors
 from ..definition import ModelDef
-from ..families import MODELS
-from ..families.hub_names import Names, Tensor
-from ..trees import Params, TreePath, dotted, flat
+from ..trees import Params, TreePath, flat
+from .tensors import HubTensor, hub_tensors
 
 _TYPES = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 # Not weights: Transformers derives these from the config too.
@@ -23,19 +23,22 @@ _BUFFERS = re.compile(r".*(\.attn\.(masked_)?bias|\.rotary_emb\.inv_freq|\.?posi
 _ROWS_COMPARED = 64
 
 
-def hf_names(tensor: Tensor, shape: tuple[int, ...]) -> dict[tuple[int, ...], str]:
-    """By the place of each in our stack of layers and experts."""
-    return {index: tensor.name.format(*index) for index in np.ndindex(shape[: tensor.name.count("{}")])}
-
-
 class HubWeights:
     """Every tensor of the files is matched with one of our weights, refused, or named in `left_out`."""
 
     def __init__(self, name: str, definition: ModelDef, wanted: Callable[[TreePath], bool]) -> None:
-        self._name, self._definition, self._stored = name, definition, stored_tensors(name)
-        self._names: Names = MODELS[definition.config.as_family().family].names
-        self.paths = {path for path in flat(definition.shapes) if wanted(path) and self._has(path)}
-        used = {spelt for path in self.paths for spelt in self._sources(path).values()}
+        self._name, self._stored, self._names = name, stored_tensors(name), definition.names
+        paths = [*filter(wanted, flat(definition.shapes))]
+        ways = [self._names, self._names.and_outside(self._names.alternatives)]
+        tensors = min(
+            ([*hub_tensors(definition, paths, names)] for names in ways),
+            key=lambda tensors: sum(not self._spelt(each.name) for each in tensors),
+        )
+        self._sources: dict[TreePath, dict[tuple[int, ...], HubTensor]] = defaultdict(dict)
+        for tensor in filter(self._has, tensors):
+            for path in tensor.paths:
+                self._sources[path][tensor.index] = tensor
+        used = {self._spelt(tensor.name) for tensor in tensors}
         unused = sorted(each for each in self._stored.keys() - used if not _BUFFERS.fullmatch(each))
         self.left_out = [each for each in unused if not self._repeats_another(each)]
         if unknown := [each for each in self.left_out if not each.startswith(self._names.heads)]:
@@ -45,36 +48,27 @@ class HubWeights:
 
     def read(self, like: PyTree[jax.ShapeDtypeStruct]) -> Params:
         """Those of the weights that the files have."""
-        found = {path: self._read(path, one) for path, one in flat(like).items() if path in self.paths}
+        found = {path: self._read(path, one) for path, one in flat(like).items() if path in self._sources}
         return unflatten_dict(found)
 
-    def _has(self, path: TreePath) -> bool:
-        tensor, shape = self._names.find(dotted(path)), self._definition.unpadded_shape(path)
-        for index, name in hf_names(tensor, shape).items():
-            if not (spelt := self._spelt(name)):
-                if name.startswith(self._names.heads):
-                    return False
-                raise InputError(
-                    f"{self._name} lacks the tensor {name}. Download it again, or check config.json."
-                )
-            stored, expected = (
-                self._stored[spelt],
-                tensor.hf_shape(self._definition.config, shape[len(index) :]),
+    def _has(self, tensor: HubTensor) -> bool:
+        if not (spelt := self._spelt(tensor.name)):
+            if tensor.name.startswith(self._names.heads):
+                return False
+            raise InputError(
+                f"{self._name} lacks the tensor {tensor.name}. Download it again, or check config.json."
             )
-            if stored.dtype not in _TYPES:
-                raise InputError(
-                    f"{self._name}: {spelt} is {stored.dtype}. Choose a model that is not quantised."
-                )
-            if stored.shape != expected:
-                raise InputError(
-                    f"{self._name}: {spelt} has shape {stored.shape}, but the config makes it {expected}. "
-                    "Check config.json."
-                )
+        stored = self._stored[spelt]
+        if stored.dtype not in _TYPES:
+            raise InputError(
+                f"{self._name}: {spelt} is {stored.dtype}. Choose a model that is not quantised."
+            )
+        if stored.shape != tensor.shape:
+            raise InputError(
+                f"{self._name}: {spelt} has shape {stored.shape}, but the config makes it {tensor.shape}. "
+                "Check config.json."
+            )
         return True
-
-    def _sources(self, path: TreePath) -> dict[tuple[int, ...], str]:
-        names = hf_names(self._names.find(dotted(path)), self._definition.unpadded_shape(path))
-        return {index: self._spelt(name) for index, name in names.items()}
 
     def _spelt(self, name: str) -> str:
         return next((each for each in self._names.spellings(name) if each in self._stored), "")
@@ -91,16 +85,16 @@ class HubWeights:
         return True
 
     def _read(self, path: TreePath, like: jax.ShapeDtypeStruct) -> jax.Array:
-        tensor, sources = self._names.find(dotted(path)), self._sources(path)
-        stacked = tensor.name.count("{}")
-        inner = self._definition.unpadded_shape(path)[stacked:]
+        sources = self._sources[path]
+        stacked = len(next(iter(sources)))
 
         def shard(index: tuple[slice, ...] | None) -> np.ndarray:
             ranges = [range(n)[part] for n, part in zip(like.shape, index or (), strict=True)]
             block = np.zeros([len(each) for each in ranges], np.float32)  # Padding rows stay zero.
             for local in np.ndindex(block.shape[:stacked]):
-                name = sources[tuple(each[n] for each, n in zip(ranges, local, strict=False))]
-                part = tensor.from_hf(_mapped(self._stored[name]), inner)[(index or ())[stacked:]]
+                tensor = sources[tuple(each[n] for each, n in zip(ranges, local, strict=False))]
+                parts = tensor.split(_mapped(self._stored[self._spelt(tensor.name)]))
+                part = parts[tensor.paths.index(path)][(index or ())[stacked:]]
                 block[local][: len(part)] = part
             return block
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,16 @@ class AttentionSpec(NamedTuple):
     mask_spec: MaskSpec
     rotary: Rotary | None = None
 
+    def rotated(self, x: Queries, context: Context) -> Queries:
+        if not (rotary := self.rotary):
+            return x
+        by_length = rotary.scaling and rotary.scaling.long_factor
+        return (
+            rotary(x, context.positions, context.document_lengths)
+            if by_length
+            else rotary(x, context.positions)
+        )
+
 
 class Attention(nnx.Module):
     def __init__(
@@ -36,60 +46,97 @@ class Attention(nnx.Module):
         out_bias: bool = True,
         head_norm: Callable[[], Norm] | None = None,
         scale_dim: float | None = None,
+        gated: bool = False,
         rngs: nnx.Rngs,
     ) -> None:
-        """`specs` has one for each layer."""
+        """`specs` has one for each layer. If `gated`, each query comes with a gate for its head's result."""
 
         def project(heads: int) -> Linear:
             shape = (config.d_model, heads * config.head_dim)
             return Linear(shape, ("embed", "heads"), config.init_std, bias=qkv_bias, rngs=rngs)
 
-        self.query, self.key, self.value = map(project, (config.heads, config.kv_heads, config.kv_heads))
+        self.query = project(config.heads * (2 if gated else 1))
+        self.key: Linear | None = project(config.kv_heads)
+        self.value: Linear | None = project(config.kv_heads)
+        """Without one, the keys' projection gives the values too."""
         shape = (config.heads * config.head_dim, config.d_model)
         self.out = Linear(shape, ("heads", "embed"), config.residual_std, bias=out_bias, rngs=rngs)
-        self.query_norm, self.key_norm = (head_norm(), head_norm()) if head_norm else (None, None)
-        self.head_dim, self.scale = config.head_dim, (scale_dim or config.head_dim) ** -0.5
+        self.query_norm: Norm | None = nnx.data(head_norm and head_norm())
+        self.key_norm: Norm | None = nnx.data(head_norm and head_norm())
+        self.value_norm: Norm | None = nnx.data(None)
+        self.sinks: nnx.Param | None = nnx.data(None)
+        """A logit for each head, which takes a share of the softmax and adds nothing (arXiv:2309.17453)."""
+        self.cache_owner: tuple[str, int] | None = nnx.static(None)
+        """For one that has no keys of its own: the run and the place of the layer that has."""
+        self.heads, self.kv_heads, self.head_dim = config.heads, config.kv_heads, config.head_dim
+        self.scale, self.gated = (scale_dim or config.head_dim) ** -0.5, gated
         self.specs = nnx.static(
             tuple(specs or [AttentionSpec(MaskSpec(config.sliding_window, config.causal))])
         )
 
     @jax.named_scope("attention")
     def __call__(
-        self, x: Float[Array, "batch length embed"], context: Context
+        self, x: Float[Array, "batch length embed"], context: Context, shared: tuple[Keys, Keys] | None = None
     ) -> Float[Array, "batch length embed"]:
-        rows = x.shape[:2]
+        """`shared` is what `keys_and_values` gave, in this layer or another."""
+        q, gate = jnp.split(split_heads(self.query(x, context), self.heads), [self.head_dim], axis=-1)
+        q = self.query_norm(q) if self.query_norm else q
+        mix = functools.partial(self._mix, context, q, shared or self.keys_and_values(x, context))
+        attended = by_spec(self.specs, mix, context)
+        attended = attended * jax.nn.sigmoid(gate) if self.gated else attended
+        return self.out(attended.reshape(*x.shape[:2], -1), context)
 
-        def heads(project: Linear, norm: Norm | None) -> Array:
-            split = project(x, context).reshape(*rows, -1, self.head_dim)
-            # With fewer heads than shards, this gathers them before the rotation would split them further.
-            split = constrain(split, "batch", "length", "heads", None)
-            return norm(split) if norm else split
+    def keys_and_values(
+        self, x: Float[Array, "batch length embed"], context: Context
+    ) -> tuple[Keys, Keys] | None:
+        """Before the rotation."""
+        if not self.key:
+            return None
+        k = split_heads(self.key(x, context), self.kv_heads)
+        v = split_heads(self.value(x, context), self.kv_heads) if self.value else k
+        return self.key_norm(k) if self.key_norm else k, self.value_norm(v) if self.value_norm else v
 
-        qkv = heads(self.query, self.query_norm), heads(self.key, self.key_norm), heads(self.value, None)
-        distinct = list(dict.fromkeys(self.specs))
-        kinds = [
-            functools.partial(_attention_core, attention_spec, self.scale, context)
-            for attention_spec in distinct
-        ]
-        if len(kinds) == 1:
-            attended = kinds[0](*qkv)
-        else:
-            mine = jnp.array([*map(distinct.index, self.specs)]).at[context.layer].get(mode="clip")
-            attended = jax.lax.switch(mine, kinds, *qkv)
-        return self.out(attended.reshape(*rows, -1), context)
+    def empty_cache(self, batch: int, slots: int, dtype: Any) -> dict[str, Array]:
+        empty = jnp.zeros((batch, slots, self.kv_heads, self.head_dim), dtype)
+        return {"keys": empty, "values": empty} if self.key else {}
+
+    @jax.named_scope("mix")
+    def _mix(
+        self, context: Context, q: Queries, kv: tuple[Keys, Keys] | None, spec: AttentionSpec
+    ) -> Queries:
+        cache, sinks = context.kv_cache, None if self.sinks is None else self.sinks[...]
+        q = spec.rotated(q, context) * self.scale
+        if kv is not None:
+            k, v = spec.rotated(kv[0], context), kv[1]
+            if cache is None:
+                return attend(q, k, v, context.segment_ids, spec.mask_spec, context.compute, sinks)
+            cache.write("keys", context.positions, k)
+            cache.write("values", context.positions, v)
+        assert cache is not None
+        cache = cache.at(*self.cache_owner) if self.cache_owner else cache
+        return attend_to_cache(q, cache["keys"], cache["values"], spec.mask_spec, context, sinks)
 
 
-@jax.named_scope("mix")
-def _attention_core(
-    attention_spec: AttentionSpec, scale: float, context: Context, q: Queries, k: Keys, v: Keys
+def split_heads(
+    x: Float[Array, "batch length width"], heads: int
+) -> Float[Array, "batch length heads head_dim"]:
+    # With fewer heads than shards, this gathers them before a rotation would split them further.
+    return constrain(x.reshape(*x.shape[:2], heads, -1), "batch", "length", "heads", None)
+
+
+def by_spec(
+    specs: Sequence[AttentionSpec], mix: Callable[[AttentionSpec], Queries], context: Context
 ) -> Queries:
-    mask_spec, rotary = attention_spec
-    if rotary:
-        q, k = rotary(q, context.positions), rotary(k, context.positions)
-    kv_cache, layer, q = context.kv_cache, context.layer, q * scale
-    if kv_cache is None:
-        return attend(q, k, v, context.segment_ids, mask_spec, context.compute)
-    new = jax.ds(kv_cache.filled, q.shape[1])
-    kv_cache.keys[layer, :, new], kv_cache.values[layer, :, new] = k, v
-    visible = mask_spec.in_reach(context.positions[..., None], jnp.arange(kv_cache.keys.shape[2]))
-    return masked_attention(q, kv_cache.keys[layer], kv_cache.values[layer], visible, mask_spec.cap)
+    """`mix` with this layer's own."""
+    distinct = list(dict.fromkeys(specs))
+    if len(distinct) == 1:
+        return mix(distinct[0])
+    mine = jnp.array([*map(distinct.index, specs)]).at[context.layer].get(mode="clip")
+    return jax.lax.switch(mine, [functools.partial(mix, spec) for spec in distinct])
+
+
+def attend_to_cache(
+    q: Queries, k: Keys, v: Keys, mask_spec: MaskSpec, context: Context, sinks: Array | None = None
+) -> Queries:
+    visible = mask_spec.in_reach(context.positions[..., None], jnp.arange(k.shape[1]))
+    return masked_attention(q, k, v, visible, mask_spec.cap, sinks)

@@ -9,10 +9,10 @@ from jaxtyping import Array, Float
 
 from ...sharding.axes import RESIDUAL, constrain
 from ..context import Auxiliary, Context
-from .attention import Attention
 from .norms import Norm
 
 type Hidden = Float[Array, "batch length embed"]
+type Mixer = Callable[[Hidden, Context], Hidden]
 type Layer = Callable[[Hidden, Context], tuple[Hidden, Auxiliary]]
 
 
@@ -21,24 +21,24 @@ class Block(nnx.Module):
 
     def __init__(
         self,
-        attention: Attention,
+        attention: Mixer,
         mlp: Layer,
         norm: Callable[[], Norm],
         dropout_rate: float,
         sandwich: bool = False,
+        pre_norm: bool = True,
     ) -> None:
-        self.attention_norm, self.attention = norm(), attention
-        self.mlp_norm, self.mlp = norm(), mlp
+        self.attention, self.mlp, self.dropout_rate = attention, mlp, dropout_rate
+        self.attention_norm, self.mlp_norm = (norm(), norm()) if pre_norm else (None, None)
         self.attention_out_norm, self.mlp_out_norm = (norm(), norm()) if sandwich else (None, None)
-        self.dropout_rate = dropout_rate
 
     def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, Auxiliary]:
-        update = self.attention(_from_residual(self.attention_norm(x)), context)
-        x = x + self._finish(update, self.attention_out_norm, context.fork(0))
-        update, auxiliary = self.mlp(_from_residual(self.mlp_norm(x)), context)
-        return x + self._finish(update, self.mlp_out_norm, context.fork(1)), auxiliary
+        update = self.attention(from_residual(x, self.attention_norm), context)
+        x = x + self.finish(update, self.attention_out_norm, context.fork(0))
+        update, auxiliary = self.mlp(from_residual(x, self.mlp_norm), context)
+        return x + self.finish(update, self.mlp_out_norm, context.fork(1)), auxiliary
 
-    def _finish(self, update: Hidden, norm: Norm | None, context: Context) -> Hidden:
+    def finish(self, update: Hidden, norm: Norm | None, context: Context) -> Hidden:
         update = norm(update) if norm else update
         # A plain Flax layer computes in the type of its weights.
         return dropout(update.astype(context.compute.dtype), self.dropout_rate, context)
@@ -46,14 +46,15 @@ class Block(nnx.Module):
 
 class PostNormBlock(Block):
     def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, Auxiliary]:
-        update = self.attention(_from_residual(x), context)
-        x = self.attention_norm(x + self._finish(update, None, context.fork(0)))
-        update, auxiliary = self.mlp(_from_residual(x), context)
-        return self.mlp_norm(x + self._finish(update, None, context.fork(1))), auxiliary
+        assert self.attention_norm and self.mlp_norm
+        update = self.attention(from_residual(x), context)
+        x = self.attention_norm(x + self.finish(update, None, context.fork(0)))
+        update, auxiliary = self.mlp(from_residual(x), context)
+        return self.mlp_norm(x + self.finish(update, None, context.fork(1))), auxiliary
 
 
-def _from_residual(x: Hidden) -> Hidden:
-    return constrain(constrain(x, *RESIDUAL), "batch", "length", None)
+def from_residual(x: Hidden, norm: Norm | None = None) -> Hidden:
+    return constrain(constrain(norm(x) if norm else x, *RESIDUAL), "batch", "length", None)
 
 
 def dropout(

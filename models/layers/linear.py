@@ -28,6 +28,8 @@ class Adapter(nnx.Module):
         self.down = normal((*stacked, rank, inputs), (None, weight.axes[1]), (3 * inputs) ** -0.5, rngs)
         self.up = nnx.Param(jnp.zeros((*stacked, outputs, rank)), axes=(weight.axes[0], None))
         self.scale = scale
+        for half in (self.down, self.up) if stacked else ():
+            half.set_metadata(stacked_along=weight.stacked_along, of_layers=weight.of_layers)
 
     def __call__(
         self, x: Float[Array, "batch length inputs"], context: Context
@@ -54,6 +56,13 @@ class Linear(nnx.Module):
         y = into_residual(y) if axes[0] == "embed" else constrain(y, "batch", "length", axes[0])
         y = checkpoint_name(y, "matmul")
         return y if self.bias is None else y + self.bias[...].astype(y.dtype)
+
+    def matrix(self, x: Array, context: Context) -> Float[Array, "outputs inputs"]:
+        """What it multiplies by, with any adapter, in the type of `x`."""
+        weight = for_matmul(self.weight, x, context)
+        if adapter := self.adapter:
+            weight += adapter.scale * adapter.up[...] @ adapter.down[...]
+        return weight.astype(x.dtype)
 
 
 class Embedding(nnx.Module):

@@ -14,18 +14,22 @@ exact_gelu = functools.partial(jax.nn.gelu, approximate=False)
 
 class MLP(nnx.Module):
     def __init__(
-        self, config: ModelConfig, activation: Callable[[Array], Array], *, bias: bool, rngs: nnx.Rngs
+        self,
+        config: ModelConfig,
+        activation: Callable[[Array], Array],
+        *,
+        bias: bool,
+        hidden: int | None = None,
+        rngs: nnx.Rngs,
     ) -> None:
-        shape = (config.d_model, config.mlp_dim)
+        shape = (config.d_model, hidden or config.mlp_dim)
 
         def widen() -> Linear:
             return Linear(shape, ("embed", "mlp"), config.init_std, bias=bias, rngs=rngs)
 
         self.gate = widen() if config.gated_mlp else None
         self.up = widen()
-        self.down = Linear(
-            (config.mlp_dim, config.d_model), ("mlp", "embed"), config.residual_std, bias=bias, rngs=rngs
-        )
+        self.down = Linear(shape[::-1], ("mlp", "embed"), config.residual_std, bias=bias, rngs=rngs)
         self.activation = activation
 
     @jax.named_scope("mlp")

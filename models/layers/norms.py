@@ -31,7 +31,16 @@ class LayerNorm(nnx.Module):
         return (_unit_rms(centred, self.eps) * self.scale[...] + self.bias[...]).astype(x.dtype)
 
 
-type Norm = RMSNorm | LayerNorm
+class WeightlessNorm(nnx.Module):
+    def __init__(self, eps: float) -> None:
+        self.eps = eps
+
+    @jax.named_scope("norm")
+    def __call__(self, x: Float[Array, "*rows embed"]) -> Float[Array, "*rows embed"]:
+        return _unit_rms(x.astype(jnp.float32), self.eps).astype(x.dtype)
+
+
+type Norm = RMSNorm | LayerNorm | WeightlessNorm
 
 
 def _unit_rms(x: Float[Array, "*rows embed"], eps: float) -> Float[Array, "*rows embed"]:

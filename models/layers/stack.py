@@ -1,7 +1,9 @@
-"""A block repeated, with its weights stacked as `[layers, ...]`: scanned, unrolled or pipelined."""
+"""Groups of layers, with the weights of like layers stacked as `[layers, ...]`: scanned, unrolled or pipelined."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 import jax
@@ -9,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Int, Key
+from jaxtyping import Array, Key
 
-from ...sharding.axes import RESIDUAL, Axes, constrain, on_one_device
+from ...configs.model.groups import Group, Run, group_layers, main_group
+from ...sharding.axes import RESIDUAL, Axes, constrain, on_one_device, unstaged
 from ...sharding.pipeline_parallel import run_pipeline
-from ..context import Auxiliary, ComputeOptions, Context
+from ..context import SHARED, TALLY, Auxiliary, ComputeOptions, Context
 from .block import Hidden, Layer
 
 # Casts and gathers are always done again, or each device would end up holding every layer's whole weights.
@@ -40,31 +43,77 @@ _SAVED = {
 }
 
 
-class Stack(nnx.Module):
-    def __init__(self, make_block: Callable[[nnx.Rngs], Layer], layers: int, *, rngs: nnx.Rngs) -> None:
-        def block(key: Key[Array, ""]) -> Layer:
-            made = make_block(nnx.Rngs(key))
-            # Once they are stacked, nothing would tell the layers' dimension from a plain Flax layer's own.
-            for param in filter(_is_param, jax.tree.leaves(made, is_leaf=_is_param)):
-                param.set_metadata(axes=logical_axes(param))
-            return made
+type MakeBlock = Callable[[nnx.Rngs], Layer]
+type Apply = Callable[[Hidden, Any], tuple[Hidden, Auxiliary]]
 
-        self.block = jax.vmap(block)(jax.random.split(rngs.params(), layers))
-        self.layers = layers
+
+class Stack(nnx.Module):
+    def __init__(
+        self, make_block: MakeBlock | Mapping[str, MakeBlock], layers: int | Sequence[str], *, rngs: nnx.Rngs
+    ) -> None:
+        """Either one block and how often it repeats, or a block for each kind and the kind of each layer."""
+        kinds = ("block",) * layers if isinstance(layers, int) else tuple(layers)
+        self.groups, self.layers = nnx.static(group_layers(kinds)), len(kinds)
+        keys = jax.random.split(rngs.params(), len(kinds))
+        for group in self.groups:
+            axis = "layers" if group is main_group(self.groups) else "unstaged_layers"
+            for run in group.runs:
+                make = make_block[run.kind] if isinstance(make_block, Mapping) else make_block
+                stacked = jax.vmap(functools.partial(_labelled, make, axis, run))(keys[np.array(run.layers)])
+                setattr(self, run.name, stacked)
+
+    @property
+    def blocks(self) -> list[tuple[Run, Any]]:
+        return [(run, getattr(self, run.name)) for group in self.groups for run in group.runs]
 
     def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, Auxiliary]:
+        totals: Auxiliary = {}
+        for group in self.groups:
+            staged = bool(context.compute.pipeline) and group is main_group(self.groups)
+            with unstaged(bool(context.compute.pipeline) and not staged):
+                x, auxiliary = self._group(group, staged, x, context)
+            totals = _added(totals, auxiliary)
+            shared = {name.removeprefix(SHARED): totals[name] for name in totals if name.startswith(SHARED)}
+            context = dataclasses.replace(context, shared=context.shared | shared)
+        return x, {name: total for name, total in totals.items() if not name.startswith(SHARED)}
+
+    def _group(self, group: Group, staged: bool, x: Hidden, context: Context) -> tuple[Hidden, Auxiliary]:
         compute = context.compute
-        remat = functools.partial(_remat, compute)
-        axes = [logical_axes(param) for param in jax.tree.leaves(self.block, is_leaf=_is_param)]
+        remat, loop = functools.partial(_remat, compute), _scanned if compute.scan else _unrolled
+        blocks, axes = zip(*(_by_repeat(getattr(self, run.name), run) for run in group.runs), strict=True)
         narrow = _narrow(
-            self.block, compute.wire_dtype(x.dtype) if compute.cast_once or compute.pipeline else jnp.float32
+            blocks, compute.wire_dtype(x.dtype) if compute.cast_once or compute.pipeline else jnp.float32
         )
-        if compute.pipeline:
-            return run_pipeline(compute.pipeline, _layer, remat, self.block, narrow, axes, x, context)
-        apply = remat(lambda x, layer: _layer(x, layer[0], layer[1], context))
-        layers = (narrow, jnp.arange(self.layers))
-        x, auxiliary = jax.lax.scan(apply, x, layers) if compute.scan else _unrolled(apply, x, layers)
-        return x, jax.tree.map(lambda each: each.sum(0), auxiliary)
+
+        def pattern(x: Hidden, blocks: Any, repeat: Array, context: Context) -> tuple[Hidden, Auxiliary]:
+            totals: Auxiliary = {}
+            for run, block in zip(group.runs, blocks, strict=True):
+                layer = functools.partial(self._layer, run, context)
+                # A pipeline recomputes a whole repeat, as it also has to pick that repeat's weights again.
+                layer = layer if staged else remat(layer)
+                if run.length == 1:
+                    x, auxiliary = layer(x, (block, repeat))
+                else:
+                    x, auxiliary = loop(layer, x, (block, repeat * run.length + jnp.arange(run.length)))
+                totals = _added(totals, auxiliary)
+            return x, totals
+
+        if staged and compute.pipeline:
+            return run_pipeline(compute.pipeline, pattern, remat, blocks, narrow, [*chain(*axes)], x, context)
+        return loop(lambda x, each: pattern(x, *each, context), x, (narrow, jnp.arange(group.repeats)))
+
+    def _layer(self, run: Run, context: Context, x: Hidden, layer: Any) -> tuple[Hidden, Auxiliary]:
+        block, place = layer
+        index = jnp.array(run.layers).at[place].get(mode="clip")
+        x, auxiliary = block(constrain(x, *RESIDUAL), context.at_layer(index, run.name, place))
+
+        def apart(tally: Array) -> Array:
+            return jnp.einsum("l,b...->bl...", jax.nn.one_hot(index, self.layers), tally, precision="highest")
+
+        auxiliary = {
+            name: apart(each) if name.startswith(TALLY) else each for name, each in auxiliary.items()
+        }
+        return constrain(x, *RESIDUAL), auxiliary
 
 
 def logical_axes(variable: Any) -> Axes:
@@ -74,7 +123,28 @@ def logical_axes(variable: Any) -> Axes:
             "embed" if shape[1:] and axis == np.argmax(shape) else None for axis in range(len(shape))
         )
     # A block names the axes of one layer; the stack puts one more in front.
-    return ("layers",) * (len(shape) - len(variable.axes)) + variable.axes
+    return (getattr(variable, "stacked_along", "layers"),) * (len(shape) - len(variable.axes)) + variable.axes
+
+
+def _labelled(make_block: MakeBlock, axis: str, run: Run, key: Key[Array, ""]) -> Layer:
+    block = make_block(nnx.Rngs(key))
+    # Once they are stacked, nothing would tell the layers' dimension from a plain Flax layer's own.
+    for param in filter(_is_param, jax.tree.leaves(block, is_leaf=_is_param)):
+        param.set_metadata(axes=logical_axes(param), stacked_along=axis, of_layers=run.layers)
+    return block
+
+
+def _by_repeat(block: Any, run: Run) -> tuple[Any, list[Axes]]:
+    """With the axes of each array."""
+    axes = [logical_axes(param) for param in jax.tree.leaves(block, is_leaf=_is_param)]
+    if run.length == 1:
+        return block, axes
+    split = jax.tree.map(lambda weight: weight.reshape(-1, run.length, *weight.shape[1:]), block)
+    return split, [(first, None, *rest) for first, *rest in axes]
+
+
+def _added(totals: Auxiliary, more: Auxiliary) -> Auxiliary:
+    return totals | {name: totals[name] + each if name in totals else each for name, each in more.items()}
 
 
 def _narrow(block: Any, dtype: Any) -> Any:
@@ -87,11 +157,6 @@ def _narrow(block: Any, dtype: Any) -> Any:
 
 def _is_param(node: Any) -> bool:
     return isinstance(node, nnx.Variable)
-
-
-def _layer(x: Hidden, block: Any, index: Int[Array, ""], context: Context) -> tuple[Hidden, Auxiliary]:
-    x, auxiliary = block(constrain(x, *RESIDUAL), context.at_layer(index))
-    return constrain(x, *RESIDUAL), auxiliary
 
 
 def _remat(compute: ComputeOptions, layer: Callable[..., Any]) -> Callable[..., Any]:
@@ -113,11 +178,16 @@ def _matmuls_and_messages(op: Any, *args: Any, **params: Any) -> bool:
     return op.name in ("all_to_all", "top_k") or _SAVED["dots"](op, *args, **params)
 
 
-def _unrolled(apply: Callable[[Hidden, Any], tuple[Hidden, Auxiliary]], x: Hidden, layers: Any) -> Any:
+def _scanned(apply: Apply, x: Hidden, layers: Any) -> tuple[Hidden, Auxiliary]:
+    x, reported = jax.lax.scan(apply, x, layers)
+    return x, jax.tree.map(lambda each: each.sum(0), reported)
+
+
+def _unrolled(apply: Apply, x: Hidden, layers: Any) -> tuple[Hidden, Auxiliary]:
     """`scan` as straight-line code. Unlike `scan(unroll=True)`, it doesn't stack what the backward pass saves."""
     leaves, structure = jax.tree.flatten(layers)
-    apply, reported = jax.jit(apply), []  # Traced once for all layers.
+    apply, totals = jax.jit(apply), {}  # Traced once for all layers.
     for layer in zip(*map(jnp.unstack, leaves), strict=True):
         x, auxiliary = apply(x, structure.unflatten(layer))
-        reported.append(auxiliary)
-    return x, jax.tree.map(lambda *each: jnp.stack(each), *reported)
+        totals = _added(totals, auxiliary)
+    return x, totals

@@ -12,6 +12,7 @@ from meshrun.cli.main import run
 from meshrun.configs.families import FAMILIES
 from meshrun.configs.hub.init_from import describe
 from meshrun.inference import export
+from meshrun.inference.generate import Sampler, generate
 from meshrun.inference.source import open_model
 from meshrun.planner.counts import parameters
 from meshrun.trainer.objective import Objective
@@ -36,12 +37,22 @@ def test_logits_and_the_number_of_parameters_match(name):
 @pytest.mark.parametrize("name", sorted(path.parent.name for path in REFERENCES.glob("*/gradients")))
 def test_the_loss_and_its_gradients_match(name):
     expected = np.load(REFERENCES / name / "expected.npz")
-    keys = ["data.seq_len=12", *["model.balance_loss=0", "model.router_z_loss=0"] * (name == "mixtral")]
+    routed = describe(str(REFERENCES / name))[0].get("experts")
+    keys = ["data.seq_len=12", *(["model.balance_loss=0", "model.router_z_loss=0"] if routed else [])]
     ours, weights = opened(REFERENCES / name, *keys)
     batch = pack(list(expected["inputs"]) * 4, 12, eos_id=-1)
     loss, gradients = ours.jit(Objective(ours).gradients, compiler_options=OPTIMISED)(weights, batch, 0)
     np.testing.assert_allclose(loss.total / loss.weight, expected["loss"], rtol=1e-5)
     assert_trees_close(gradients, opened(REFERENCES / name / "gradients")[1], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "name", [name for name in MODELS if "greedy" in np.load(REFERENCES / name / "expected.npz")]
+)
+def test_greedy_text_from_the_cache_matches(name):
+    expected = np.load(REFERENCES / name / "expected.npz")["greedy"]
+    ours, weights = opened(REFERENCES / name, "data.seq_len=12")
+    assert generate(ours, weights, expected[:5], 7, Sampler(0), [-1]) == expected[5:].tolist()
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -14,7 +14,7 @@ from ...models.trees import Params, path_names
 from ...sharding.axes import Axes
 from .custom import custom_optimizer
 
-_REPEATS = ("layers", "experts")
+_REPEATS = ("layers", "unstaged_layers", "experts")
 _TABLES = ("vocab", "positions")
 
 
@@ -56,7 +56,7 @@ def _direction(config: OptimizerConfig, axes: PyTree[Axes]) -> optax.GradientTra
 
 
 def _is_matrix(axes: Axes) -> bool:
-    return sum(axis not in _REPEATS for axis in axes) >= 2
+    return sum(axis not in (*_REPEATS, "taps") for axis in axes) >= 2
 
 
 def _label(axes: PyTree[Axes], rule: Callable[[Axes], Any]) -> PyTree:

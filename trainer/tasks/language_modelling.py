@@ -8,7 +8,7 @@ from jaxtyping import Array, Int, Key, Shaped
 
 from ...corpus.examples.conversations import unpack
 from ...corpus.tokens import Ids
-from ...models.context import Context
+from ...models.context import TALLY, Context
 from ...models.decoder import LanguageModel
 from ...models.kernels.cross_entropy import cross_entropy_sum
 from .task import Batch, ExampleInfo, HostBatch, Loss, Task
@@ -46,7 +46,9 @@ class Pretrain(Task):
         )
         # A row's figures count once for each of its targets, as its loss does.
         metrics = {
-            name: jnp.tensordot(weights.sum(1), rows, 1, precision="highest")
+            name: rows.sum(0)
+            if name.startswith(TALLY)
+            else jnp.tensordot(weights.sum(1), rows, 1, precision="highest")
             for name, rows in auxiliary.items()
         }
         return Loss(total, weights.sum(), metrics)
