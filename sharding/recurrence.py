@@ -27,7 +27,7 @@ def over_whole_rows(
     if on_one_device():
         return kernel(*keyed, *valued, state, *per_token)
     (batch, length, key_heads), value_heads = keyed[0].shape[:3], state.shape[1]
-    rows, along, across = spec(("batch", "length", "heads"), (batch, 0, 0))
+    rows, along, across = spec(("batch", "length", "heads"), (batch, 0, 0))  # Every axis divides 0.
     ways = shard_count(along, across)
     # With fewer key heads than shards, each shard needs a copy of the one that its value heads use.
     ratio = value_heads // key_heads
@@ -58,7 +58,10 @@ def with_halo(
     per_channel: Float[Array, "channels _"],
     per_token: Int[Array, "batch length"],
 ) -> Float[Array, "batch length channels"]:
-    """Calls `kernel` with a shard of each argument. `halo` precedes the row, and the kernel's its shard."""
+    """Calls `kernel` with a shard of each argument.
+
+    `halo` precedes the row; the kernel gets what precedes its shard.
+    """
     if on_one_device():
         return kernel(x, halo, per_channel, per_token)
     tokens = spec(("batch", "length", "heads"), x.shape)

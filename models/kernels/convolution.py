@@ -38,12 +38,18 @@ def _reach(segment_ids: Int[Array, "batch length"], halo: int) -> Int[Array, "ba
     return places - jax.lax.cummax(jnp.where(begins, places, -halo), axis=1)
 
 
-@jax.checkpoint  # Or the backward pass keeps a float32 copy of `x` for each tap.
 def _convolve(x: Array, history: Array, weight: Array, reach: Array) -> Array:
-    length, halo = x.shape[1], history.shape[1]
-    extended = jnp.concatenate([history, x], 1)
-    taps = [
-        jnp.where(reach[..., None] >= halo - tap, extended[:, tap : tap + length], 0) * each
-        for tap, each in enumerate(weight.T.astype(jnp.float32))
-    ]
-    return sum(taps[1:], taps[0]).astype(x.dtype)
+    taps = weight.T.astype(jnp.float32)
+
+    @jax.checkpoint  # Or the backward pass keeps a copy of `x` for each tap.
+    def row(inputs: tuple[Array, Array, Array]) -> Array:
+        x, history, reach = inputs
+        extended = jnp.concatenate([history, x]).astype(jnp.float32)
+        terms = [
+            jnp.where(reach[:, None] >= len(history) - place, extended[place : place + len(x)], 0) * tap
+            for place, tap in enumerate(taps)
+        ]
+        return sum(terms[1:], terms[0]).astype(x.dtype)
+
+    # XLA's CPU back end writes out each tap's products for the weight's gradient. A row's stay in the cache.
+    return jax.lax.map(row, (x, history, reach))

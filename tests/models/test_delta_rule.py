@@ -19,14 +19,17 @@ def rows_of(length, *documents):
     return np.stack([np.pad(row, (0, length - len(row))) for row in rows]).astype(np.int32)
 
 
-def rule_inputs(batch, length, heads=(2, 4), rates=(0.001, 0.05, 1, 100)):
+def rule_inputs(batch, length, heads=(2, 4), rates=(0.001, 0.05, 1, 100)) -> list:
     """q, k, v, log_decay, strength and state. The heads decay at each of the rates in turn."""
     rng = np.random.default_rng(0)
     q, k = rng.normal(size=(2, batch, length, heads[0], 8))
     q, k = (x / np.linalg.norm(x, axis=-1, keepdims=True) for x in (q, k))
     v, state = rng.normal(size=(batch, length, heads[1], 6)), rng.normal(size=(batch, heads[1], 8, 6))
     decay, strength = rng.uniform(size=(2, batch, length, heads[1]))
-    return [np.float32(x) for x in (q, k, v, -(decay**4) * np.resize(rates, heads[1]), strength, state)]
+    return [
+        np.asarray(x, np.float32)
+        for x in (q, k, v, -(decay**4) * np.resize(rates, heads[1]), strength, state)
+    ]
 
 
 def convolution_inputs(batch, length, width=4):
@@ -119,6 +122,23 @@ def test_packed_documents_equal_each_alone():
     alone, _ = rule(*(x.reshape(2, 70, *x.shape[2:]) for x in inputs), rows_of(70, [70], [70]))
     assert_close([packed.reshape(alone.shape)], [alone])
 
+    edited = [np.concatenate([x[:, :70] * 0.7, x[:, 70:]], 1) for x in inputs]
+    np.testing.assert_array_equal(rule(*edited, rows_of(140, [70, 70]))[0][:, 70:], packed[:, 70:])
+
+
+def test_a_fast_decay_s_tiny_gradient_is_not_noise():
+    """Adam would scale the noise up to whole steps."""
+    inputs = rule_inputs(*PACKED.shape)
+    inputs[3] = np.full_like(inputs[3], -20)
+    assert_follows(gated_delta_rule, rule_by_token, inputs, PACKED)
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+def test_it_lowers_to_plain_operations(platform):
+    gradients = jax.grad(lambda x: gated_delta_rule(*x, segment_ids=PACKED)[0].sum())
+    traced = jax.jit(gradients).trace(rule_inputs(*PACKED.shape)[:-1])
+    assert "custom_call" not in traced.lower(lowering_platforms=(platform,)).as_text()
+
 
 @pytest.mark.parametrize("rate", [0, 1e4])
 def test_one_key_written_again_and_again_at_full_strength(rate):
@@ -127,9 +147,8 @@ def test_one_key_written_again_and_again_at_full_strength(rate):
     assert_follows(gated_delta_rule, rule_by_token, inputs, PACKED)
 
 
-@pytest.mark.parametrize(
-    ("dtype", "tolerance"), [(jnp.bfloat16, 2e-2), pytest.param(jnp.float16, 3e-3, marks=integration)]
-)
+@integration
+@pytest.mark.parametrize(("dtype", "tolerance"), [(jnp.bfloat16, 2e-2), (jnp.float16, 3e-3)])
 def test_narrow_types(dtype, tolerance):
     inputs = rule_inputs(*PACKED.shape)
     inputs[:3] = (x.astype(dtype) for x in inputs[:3])
