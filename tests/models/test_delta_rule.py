@@ -111,7 +111,7 @@ def test_the_rule_follows_its_definition(segment_ids):
 @pytest.mark.parametrize("segment_ids", ROWS)
 @pytest.mark.parametrize("width", [4, pytest.param(1, marks=integration)])
 def test_the_convolution_follows_its_definition(segment_ids, width):
-    inputs = convolution_inputs(*segment_ids.shape, width)
+    inputs = convolution_inputs(*segment_ids.shape, width=width)
     assert_follows(causal_convolution, convolution_by_token, inputs, segment_ids)
 
 
