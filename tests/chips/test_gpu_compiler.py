@@ -8,12 +8,18 @@ import jax.numpy as jnp
 import pytest
 
 from meshrun.configs import load_config
+from meshrun.configs.mesh import MeshConfig
 from meshrun.diagnostics.aot import compile_report, compile_step, step_on
 from meshrun.diagnostics.collectives import calls_of, find_collectives
 from meshrun.diagnostics.hlo import parse, walk
 from meshrun.diagnostics.matmuls import find_matmuls
+from meshrun.diagnostics.topologies import GPUS, absent_gpus, compile_for
+from meshrun.models.context import ComputeOptions
+from meshrun.models.kernels.attention.dispatch import attend
+from meshrun.models.kernels.attention.plain import MaskSpec
 from meshrun.planner import plan
 from meshrun.planner.cluster import compilable
+from meshrun.sharding.layout import Layout
 from meshrun.trainer.memory import device_bytes
 from tests.support import meshrun
 
@@ -158,6 +164,31 @@ def test_other_chips_compile_the_kernels(on, keys):
     assert step.step.model.notes == []
     assert re.search(r"xla\.gpu\.triton", step.compiled.text)
     assert sum(flops for each, flops in step.matmuls.items() if each.in_float32) < 1e-4 * step.matmuls.total()
+
+
+@pytest.mark.parametrize(
+    ("chip", "width", "value_width"),
+    [("h100", 192, 128), ("b200", 192, 128), ("h100", 64, 64), ("h100", 512, 512), ("a100", 512, 512)],
+)
+def test_attention_with_sinks_fits_the_chip_and_pads_no_head(chip, width, value_width):
+    """The compiler refuses a kernel that needs more shared or tensor memory than the chip has."""
+    length, heads, devices = 16384, 4, absent_gpus(chip, 1, 1)
+    compute = ComputeOptions(attention="pallas", platform="gpu", capability=GPUS[chip].capability)
+
+    def total(inputs, segment_ids):
+        q, k, v, sinks = inputs
+        return attend(q, k, v, segment_ids, MaskSpec(), compute, sinks).sum()
+
+    shape = jax.ShapeDtypeStruct
+    qkv = [shape((1, length, *head), "bfloat16") for head in ((heads, width), (2, width), (2, value_width))]
+    with Layout.abstract(MeshConfig(fsdp=1), devices[0]).tracing():
+        traced = jax.jit(jax.grad(total)).trace(
+            (*qkv, shape((heads,), "float32")), shape((1, length), "int32")
+        )
+        _, text = compile_for(devices, traced, {})
+    # Of the nine matmuls over half of the scores, five are as wide as a key and four as a value.
+    flops = 2 * (5 * width + 4 * value_width) * heads * length**2 / 2
+    assert find_matmuls(parse(text)).total() == pytest.approx(flops, rel=0.01)
 
 
 @pytest.mark.parametrize("widened", [False, True])

@@ -3,9 +3,14 @@
 import re
 from types import SimpleNamespace
 
+import jax
 import pytest
 
 from meshrun.configs import load_config
+from meshrun.configs.mesh import MeshConfig
+from meshrun.models.context import ComputeOptions
+from meshrun.models.kernels.attention.dispatch import attend
+from meshrun.models.kernels.attention.plain import MaskSpec
 from meshrun.models.sharded import ShardedModel
 from meshrun.sharding.layout import Layout
 from meshrun.trainer.step import TrainStep
@@ -61,6 +66,43 @@ def test_the_step_lowers_with_nothing_of_length_by_length(kind, devices, keys, k
     length = int(re.search(r"seq_len=(\d+)", " ".join(keys))[1])
     shapes = {tuple(map(int, sides.split("x"))) for sides in re.findall(r"tensor<([\dx]+)x[a-z]", text)}
     assert not [shape for shape in shapes if sum(side in (length, length // 4) for side in shape) > 1]
+
+
+@pytest.mark.parametrize(
+    ("width", "value_width", "has_sinks", "block", "matmuls"),
+    [
+        (192, 128, False, 512, {"": (1, 1), "_dkv": (3, 2)}),
+        (64, 64, True, 1024, {"": (1, 1), "_dkv": (3, 2)}),
+        (512, 512, False, 256, {"": (1, 1), "_dq": (2, 1), "_dkv": (2, 2)}),
+    ],
+    ids=["narrow values", "sinks", "wide heads"],
+)
+def test_splash_lowers_for_unusual_heads_and_states_their_flops(
+    width, value_width, has_sinks, block, matmuls
+):
+    """`matmuls` counts, for each kernel, those as wide as a key and those as wide as a value."""
+    length, compute = 4096, ComputeOptions(attention="splash", platform="tpu")
+    device = SimpleNamespace(platform="tpu", device_kind="TPU v5")
+    layout = Layout.abstract(MeshConfig(fsdp=1, stage=2, tensor=2), device)
+
+    def stages(*shape, dtype="bfloat16"):
+        return jax.ShapeDtypeStruct((2, *shape), dtype, sharding=layout.sharding())
+
+    def total(inputs, segment_ids):
+        def one_stage(q, k, v, sinks, segment_ids):
+            return attend(q, k, v, segment_ids, MaskSpec(), compute, sinks)
+
+        return jax.vmap(one_stage, spmd_axis_name="stage")(*inputs, segment_ids).sum()
+
+    qkv = [stages(2, length, *head) for head in ((8, width), (2, width), (2, value_width))]
+    inputs = (*qkv, stages(8, dtype="float32") if has_sinks else None)
+    with layout.tracing():
+        traced = jax.jit(jax.grad(total)).trace(inputs, stages(2, length, dtype="int32"))
+        text = traced.lower(lowering_platforms=("tpu",)).as_text(debug_info=True)
+    assert text.count("stablehlo.custom_call @tpu_custom_call") == len(matmuls)
+    scores = 4 * length * (length + block) // 2
+    for kernel, (with_keys, with_values) in matmuls.items():
+        assert f"flops{kernel}={2 * scores * (with_keys * width + with_values * value_width)}" in text
 
 
 @pytest.mark.parametrize(("remat", "calls"), [("none", 1), ("dots", 1), ("attention", 1), ("full", 2)])

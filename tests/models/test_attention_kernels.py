@@ -110,16 +110,18 @@ def integration(*case):
         ("xla", 300, (8, 12), MaskSpec(100), {"data": 2, "tensor": 4}),
         ("looped", 600, (12, 8), MaskSpec(200), {}),
         ("pallas", 200, (48, 8), MaskSpec(90), {}),
-        ("splash", 256, (12, 8), MaskSpec(90), {}),
-        # Three shards divide neither the rows nor the heads, so each does the same work.
-        integration("xla", 20, (12, 8), MaskSpec(), {"tensor": 3, "context": 2}),
-        integration("xla", 1100, (12, 8), MaskSpec(), {"stage": 2, "data": 2, "context": 2}),
+        ("splash", 128, (12, 8), MaskSpec(90), {}),
+        # Three shards don't divide the rows, so each does the same work, and the gradient must not triple.
+        integration("xla", 20, (12, 8), MaskSpec(), {"data": 3, "context": 2}),
+        integration("xla", 260, (12, 8), MaskSpec(), {"stage": 2, "data": 2, "context": 2}),
         integration("cudnn", 40, (12, 8), MaskSpec(9), {"tensor": 2}),
-        integration("looped", 1100, (8, 12), MaskSpec(cap=2.0), {"stage": 2, "context": 2, "tensor": 2}),
+        integration("looped", 260, (8, 12), MaskSpec(cap=2.0), {"stage": 2, "context": 2, "tensor": 2}),
         integration("pallas", 300, (192, 128), MaskSpec(), {"stage": 2, "context": 2, "tensor": 2}),
         integration("pallas", 131, (8, 72), MaskSpec(causal=False, cap=2.0), {"data": 2, "context": 2}),
         integration("splash", 512, (192, 128), MaskSpec(150), {"stage": 2, "context": 2, "tensor": 2}),
-        integration("splash", 1408, (8, 12), MaskSpec(cap=2.0), {}),
+        pytest.param("splash", 1408, (8, 12), MaskSpec(cap=2.0), {}, marks=pytest.mark.slow),
+        pytest.param("xla", 1100, (12, 8), MaskSpec(), {"context": 2}, marks=pytest.mark.slow),
+        pytest.param("pallas", 140, (512, 512), MaskSpec(50), {}, marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -154,6 +156,19 @@ def test_sinks_and_values_of_their_own_width_match_numpy(kernel, length, widths,
         rtol=2e-5,
         atol=5e-5,
     )
+
+
+def test_cudnn_hands_on_what_it_cannot_take():
+    """With one document, as here, it would otherwise run itself."""
+    q, k, v = np.random.default_rng(0).standard_normal((3, 1, 16, 2, 8), np.float32)
+    segment_ids = np.ones((1, 16), np.int32)
+    for values, sinks in (v[..., :4], None), (v, np.float32([1, 3])):
+        ours = jax.jit(attention, static_argnums=(0, 5))(
+            "cudnn", q, k, values, segment_ids, MaskSpec(), sinks
+        )
+        logits = np.full(2, -np.inf) if sinks is None else sinks
+        theirs, _ = by_numpy(q, k, values, logits, segment_ids, MaskSpec(), values)
+        np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -32,10 +32,13 @@ from .plain import MASKED, Attended, Keys, MaskSpec, Queries, SegmentIds, Sinks,
 
 _LOG2_E = math.log2(math.e)
 _LONGEST_BLOCK, _NARROWEST_PART = 128, 16
-# Forward and backward, by the bytes in a head: the rows that a program holds, and those of each turn of its loop.
+# Forward and backward, by the mean bytes in a key and a value: the rows that a program holds, and those of each
+# turn of its loop.
 _TILINGS = {
     128: (Tiling((128, 64), warps=4, stages=3), Tiling((64, 64), warps=4, stages=3)),
     256: (Tiling((128, 64), warps=8, stages=3), Tiling((128, 64), warps=8, stages=2)),
+    # A backward pass that held 128 rows would overflow a B200's tensor memory.
+    320: (Tiling((128, 64), warps=8, stages=2), Tiling((64, 32), warps=4, stages=2)),
     512: (Tiling((64, 32), warps=4, stages=3), Tiling((32, 32), warps=4, stages=2)),
     1024: (Tiling((32, 16), warps=4, stages=2), Tiling((16, 16), warps=4, stages=1)),
 }
@@ -64,7 +67,7 @@ def flash_attention(
     gpu: Gpu,
 ) -> Attended:
     whole = [filled(filled(x, _LONGEST_BLOCK), sum(_part_widths(x.shape[3])), axis=3) for x in (q, k, v)]
-    head_bytes = max(x.shape[3] for x in whole) * q.dtype.itemsize * (1 if gpu.roomy else 2)
+    head_bytes = sum(x.shape[3] for x in whole[1:]) // 2 * q.dtype.itemsize * (1 if gpu.roomy else 2)
     size = min((size for size in _TILINGS if size >= head_bytes), default=max(_TILINGS))
     plan = _Plan(mask_spec, QueryShard(query_shard.indices), gpu, *_TILINGS[size])
     tokens = queries_and_keys(segment_ids, query_shard, _LONGEST_BLOCK)
@@ -172,8 +175,8 @@ def _dkv_kernel(
 
 def _part_widths(width: int) -> list[int]:
     """One power of two that holds a head, or two where that takes less: 128 and 64 for 192."""
-    whole = max(pl.next_power_of_2(width), _NARROWEST_PART)
-    rest = max(pl.next_power_of_2(width - whole // 2), _NARROWEST_PART) if width > _NARROWEST_PART else whole
+    whole = pl.next_power_of_2(max(width, _NARROWEST_PART))
+    rest = pl.next_power_of_2(max(width - whole // 2, _NARROWEST_PART))
     return [whole // 2, rest] if rest < whole // 2 else [whole]
 
 

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 from jax.experimental.pallas.ops.tpu import splash_attention as splash
 from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_kernel import SplashAttentionKernel
 from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info import MaskInfo
@@ -14,7 +15,8 @@ from .plain import MASKED, Attended, Keys, MaskSpec, Queries, SegmentIds, Sinks,
 
 _LANES = 128
 # What MaxText's tuned runs and Tokamax use. With heads of up to 256 bytes, they fit 16 MiB of vector memory.
-_LARGEST_BLOCK, _LARGEST_INNER = 1024, 512
+# Wider heads get blocks of fewer rows, and no more bytes.
+_LARGEST_BLOCK, _LARGEST_INNER, _HEAD_BYTES = 1024, 512, 256
 # The fused backward pass computes the scores once, not twice, but holds a dq for each block of keys.
 _MOST_FUSED_BLOCKS = 8
 
@@ -33,8 +35,8 @@ def splash_attention(
     _, length, heads, _ = q.shape
     # A block must lie within one of the two parts that a shard may have of a row.
     part = length if len(query_shard.indices) == 1 else length // 2
-    head_bytes = max(q.shape[3], v.shape[3]) * q.dtype.itemsize
-    size = _largest_divisor(part, _LARGEST_BLOCK if head_bytes <= 256 else _LARGEST_BLOCK // 2)
+    head_bytes = max(pl.next_power_of_2(max(k.shape[3], v.shape[3])) * q.dtype.itemsize, _HEAD_BYTES)
+    size = _largest_divisor(part, max(_LARGEST_BLOCK * _HEAD_BYTES // head_bytes, _LANES))
     inner, fused = _largest_divisor(size, _LARGEST_INNER), k.shape[1] <= _MOST_FUSED_BLOCKS * size
     dq_blocks = (None, None) if fused else (size, size)
     blocks = splash.BlockSizes(size, size, inner, size, size, inner, *dq_blocks, use_fused_bwd_kernel=fused)
