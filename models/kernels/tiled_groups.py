@@ -25,11 +25,11 @@ class _Tile(NamedTuple):
     """The rows that are the tile's to compute."""
 
     def of(self, rows: Float[Array, "rows n"]) -> Float[Array, "height n"]:
-        return jax.lax.dynamic_slice_in_dim(rows, self.first, len(self.inside))
+        return jax.lax.dynamic_slice_in_dim(rows, self.first, len(self.inside), allow_negative_indices=False)
 
     def put(self, values: Float[Array, "height n"], rows: Float[Array, "rows n"]) -> Float[Array, "rows n"]:
         values = jnp.where(self.inside, values, self.of(rows))
-        return jax.lax.dynamic_update_slice_in_dim(rows, values, self.first, 0)
+        return jax.lax.dynamic_update_slice_in_dim(rows, values, self.first, 0, allow_negative_indices=False)
 
 
 type _OverTiles = Callable[[Callable[[_Tile, Array], Array], Array], Array]
@@ -106,19 +106,23 @@ def _over_tiles(
     update: Callable[[_Tile, Array], Array],
     carry: Array,
 ) -> Array:
-    def visit(height: int, start: Array, turn: Array, carry: Array) -> Array:
-        start += turn * height
+    def fits(height: int, state: tuple[Array, Array]) -> Array:
+        """Less than one shortest tile is wasted."""
+        return stop - state[0] > height - heights[-1]
+
+    def visit(height: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        start, carry = state
         first = jnp.minimum(start, rows - height)  # At the buffer's end, a tile reaches back.
         row = first + jnp.arange(height)[:, None]
-        return update(_Tile(first, (start <= row) & (row < stop)), carry)
+        return start + height, update(_Tile(first, (start <= row) & (row < stop)), carry)
 
-    end = stop + (start - stop) % heights[-1]
+    state = start, carry
     for height in heights:
-        count = (end - start) // height
         with stating_trips(height == heights[0]):
-            carry = jax.lax.fori_loop(0, count, functools.partial(visit, height, start), carry)
-        start += count * height
-    return carry
+            state = jax.lax.while_loop(
+                functools.partial(fits, height), functools.partial(visit, height), state
+            )
+    return state[1]
 
 
 def _heights(rows: int, groups: int) -> list[int]:
