@@ -1,6 +1,7 @@
 """Chooses the kernels, and on a real chip compares each with its reference before it is trusted."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ from jaxtyping import Array
 
 from ..common.errors import InputError
 from ..configs import RunConfig
-from ..configs.model import ModelConfig
+from ..configs.model.layers import Heads
 from ..runtime import hosts
 from .context import ComputeOptions
 from .kernels.attention.dispatch import attend
@@ -62,38 +63,40 @@ def verified(config: RunConfig, compute: ComputeOptions) -> tuple[ComputeOptions
 
 
 def attention_errors(config: RunConfig, compute: ComputeOptions) -> Iterator[float]:
-    """With the model's heads and each of its masks, on documents that end within blocks and on whole rows."""
-    yield from _attention_errors(config.model, compute, min(config.data.seq_len, _LONGEST_TRIAL))
+    """With each of the model's heads and masks, on documents that end within blocks and on whole rows."""
+    lengths = [min(config.data.seq_len, _LONGEST_TRIAL)]
     if compute.attention == "splash" and config.data.seq_len > _LONGEST_TRIAL:
-        yield from _attention_errors(
-            config.model, compute, 11 * 128
-        )  # So many blocks take its other backward pass.
-
-
-def _attention_errors(model: ModelConfig, compute: ComputeOptions, length: int) -> Iterator[float]:
-    group = min(model.heads // model.kv_heads, 2)
-    q, k, v = _normal(compute, *((2, length, heads, model.head_dim) for heads in (2 * group, 2, 2)))
-    packed = 1 + (np.arange(length) > length * np.array([[0.3], [1]])) + (np.arange(length) > 0.9 * length)
-    plain = dataclasses.replace(compute, attention="reference")
-    for window in dict.fromkeys(model.windows):
+        lengths.append(11 * 128)  # So many blocks take its other backward pass.
+    for heads, length in itertools.product(config.model.attention_shapes, lengths):
         mask_spec = MaskSpec(
-            window and min(window, length // 2 + 1), model.causal, getattr(model, "attention_cap", None)
+            heads.window and min(heads.window, length // 2 + 1), config.model.causal, heads.cap
         )
-        for segment_ids in [packed, np.ones_like(packed)] if compute.attention == "cudnn" else [packed]:
+        yield from _attention_errors(heads, mask_spec, compute, length)
 
-            def run(
-                how: ComputeOptions, segment_ids: Any = segment_ids, mask_spec: MaskSpec = mask_spec
-            ) -> Callable[..., Array]:
-                return lambda q, k, v: attend(
-                    q * model.head_dim**-0.5, k, v, jnp.asarray(segment_ids), mask_spec, how
-                )
 
-            yield worst_error(run(compute), run(plain), q, k, v)
+def _attention_errors(
+    heads: Heads, mask_spec: MaskSpec, compute: ComputeOptions, length: int
+) -> Iterator[float]:
+    count = 2 * min(heads.heads // heads.kv_heads, 2)
+    sides = (count, heads.key_dim), (2, heads.key_dim), (2, heads.value_dim)
+    inputs = _normal(compute, *((2, length, *side) for side in sides))
+    inputs += [np.linspace(-1, 3, count, dtype=np.float32)] if heads.sinks else []
+    packed = 1 + (np.arange(length) > length * np.array([[0.3], [1]])) + (np.arange(length) > 0.9 * length)
+
+    def run(how: ComputeOptions, segment_ids: np.ndarray) -> Callable[..., Array]:
+        return lambda q, k, v, *sinks: attend(
+            q * heads.key_dim**-0.5, k, v, jnp.asarray(segment_ids), mask_spec, how, *sinks
+        )
+
+    plain = dataclasses.replace(compute, attention="reference")
+    for segment_ids in [packed, np.ones_like(packed)] if compute.attention == "cudnn" else [packed]:
+        yield worst_error(run(compute, segment_ids), run(plain, segment_ids), *inputs)
 
 
 def grouped_matmul_errors(config: RunConfig, compute: ComputeOptions) -> Iterator[float]:
     """With an empty group, groups that end within tiles, and rows that belong to none."""
-    sides = (config.model.d_model, config.model.mlp_dim)
+    matrices = (matrix for layer in config.model.layer_shapes for matrix in layer.mlp.matrices)
+    sides = next((matrix.inputs, matrix.outputs) for matrix in matrices if matrix.experts)
     inputs, outputs = (side if side <= _WIDEST_TRIAL else _WIDEST_TRIAL + side % 256 for side in sides)
     sizes = np.array([300, 0, 13, 500], np.int32)
 
@@ -136,7 +139,8 @@ def tolerance(job: str, compute: ComputeOptions) -> float:
 
 
 def _jobs(config: RunConfig) -> list[str]:
-    return ["attention", "grouped_matmul"] if config.model.expert_count else ["attention"]
+    needs = {"attention": config.model.attention_shapes, "grouped_matmul": config.model.expert_count}
+    return [job for job, needed in needs.items() if needed]
 
 
 def _fault(job: str, config: RunConfig, compute: ComputeOptions) -> str | None:
@@ -153,7 +157,7 @@ def _normal(compute: ComputeOptions, *shapes: tuple[int, ...]) -> list[np.ndarra
 
 
 def _obstacle(job: str, kernel: str, config: RunConfig, compute: ComputeOptions, context: int) -> str | None:
-    length, head_dim, platform = config.data.seq_len, config.model.head_dim, compute.platform
+    length, platform = config.data.seq_len, compute.platform
     if kernel in ("splash", "megablox") and platform not in ("tpu", "cpu"):
         return f"{kernel.title()} needs a TPU"
     if kernel == "megablox" and compute.quantise:
@@ -164,14 +168,24 @@ def _obstacle(job: str, kernel: str, config: RunConfig, compute: ComputeOptions,
         return None
     if compute.capability < 8:
         return f"the {kernel} kernel needs an NVIDIA GPU from Ampere on"
-    if job == "attention" and head_dim > 256:
-        return f"the {kernel} kernel takes heads of up to 256, not model.head_dim={head_dim}"
+    shapes = config.model.attention_shapes if job == "attention" else []
+    return next(filter(None, (_gpu_obstacle(kernel, heads, compute) for heads in shapes)), None)
+
+
+def _gpu_obstacle(kernel: str, heads: Heads, compute: ComputeOptions) -> str | None:
+    width, widest = max(heads.key_dim, heads.value_dim), 256 if compute.dtype == jnp.float32 else 512
+    if width > widest:
+        return (
+            f"the {kernel} kernel takes heads of up to {widest} in this precision, not model.head_dim={width}"
+        )
     if kernel == "cudnn":
         widest = 256 if 9 <= compute.capability < 11 else 128
-        if getattr(config.model, "attention_cap", None):
+        if heads.cap:
             return "cuDNN cannot cap scores"
+        if heads.sinks or heads.key_dim != heads.value_dim:
+            return "cuDNN takes no sinks, and no values of another width than the keys"
         if compute.dtype == jnp.float32:
             return "cuDNN needs a step.precision of 16 bits or fewer"
-        if head_dim % 8 or head_dim > widest:
-            return f"cuDNN needs model.head_dim={head_dim} to be a multiple of 8, up to {widest}"
+        if width % 8 or width > widest:
+            return f"cuDNN needs model.head_dim={width} to be a multiple of 8, up to {widest}"
     return None

@@ -27,7 +27,9 @@ class BertConfig(ClassifierConfig):
         },
     )
     projections = Projections(
-        *(f"attention.self.{each}" for each in ("query", "key", "value")),
+        "attention.self.query",
+        "attention.self.key",
+        "attention.self.value",
         "attention.output.dense",
         up="intermediate.dense",
         down="output.dense",

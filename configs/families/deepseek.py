@@ -75,6 +75,10 @@ class BalancedExpertsConfig(MixtralConfig):
         return ("dense",) * (self.layers - self.expert_layers) + ("block",) * self.expert_layers
 
     @property
+    def expert_count(self) -> int | None:
+        return self.experts if self.expert_layers else None
+
+    @property
     def expert_layers(self) -> int:
         return max(self.layers - self.dense_layers, 0)
 

@@ -33,7 +33,9 @@ class GPT2Config(ModelConfig):
             "max_position_embeddings": "n_positions",
         },
     )
-    projections = Projections(*["attn.c_attn"] * 3, "attn.c_proj", up="mlp.c_fc", down="mlp.c_proj")
+    projections = Projections(
+        "attn.c_attn", "attn.c_attn", "attn.c_attn", "attn.c_proj", up="mlp.c_fc", down="mlp.c_proj"
+    )
 
     family: str = "gpt2"
     tie_embeddings: bool = True

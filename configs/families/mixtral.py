@@ -52,7 +52,7 @@ class MixtralConfig(LlamaConfig):
         return self
 
     @property
-    def expert_count(self) -> int:
+    def expert_count(self) -> int | None:
         return self.experts
 
     @property

@@ -48,5 +48,6 @@ class Olmo3Config(LlamaConfig):
         return keys | {"full_attention_layers": full, "local_rope_theta": theta or keys["rope_theta"]}
 
     def to_hub(self) -> dict[str, Any]:
-        hf_config = super().to_hub() | {"layer_types": self.layer_types}
-        return hf_config | by_layer_type(hf_config["rope_parameters"], self.local_rope_theta)
+        hf_config = super().to_hub()
+        rope = by_layer_type(hf_config["rope_parameters"], self.local_rope_theta)
+        return hf_config | rope | {"layer_types": self.layer_types}

@@ -26,7 +26,9 @@ class ViTConfig(ImageConfig):
         {"hidden_act": ("gelu",)},
     )
     projections = Projections(
-        *(f"attention.attention.{each}" for each in ("query", "key", "value")),
+        "attention.attention.query",
+        "attention.attention.key",
+        "attention.attention.value",
         "attention.output.dense",
         up="intermediate.dense",
         down="output.dense",

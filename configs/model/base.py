@@ -252,6 +252,11 @@ class ModelConfig(Section):
         shapes = {layer: self.layer_shape(*layer) for layer in set(layers)}
         return [shapes[layer] for layer in layers]
 
+    @property
+    def attention_shapes(self) -> list[Heads]:
+        """The distinct ones."""
+        return [*dict.fromkeys(each.mixing for each in self.layer_shapes if isinstance(each.mixing, Heads))]
+
     def layer_shape(self, kind: str, window: int | None) -> LayerShape:
         """Here with biases and LayerNorms everywhere."""
         attention = self.attention_part(qkv_bias=True, out_bias=True) + Part(vectors=2 * self.d_model)

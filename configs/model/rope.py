@@ -94,7 +94,7 @@ def rope_from_hub(hf_config: dict[str, Any], default_theta: float) -> dict[str, 
     )
     theta = hf_config.pop("rope_theta", None) or default_theta
     kept = {key: newer[key] for key in ("rope_theta", "partial_rotary_factor") if key in newer}
-    rope = {"rope_theta": theta} | kept | (older or newer)
+    rope: dict[str, Any] = {"rope_theta": theta} | kept | (older or newer)
     old_name = rope.pop("type", "default")
     kind, theta = rope.pop("rope_type", old_name), rope.pop("rope_theta")
     if "partial_rotary_factor" in rope:

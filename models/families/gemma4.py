@@ -64,14 +64,8 @@ class Gemma4(Gemma2):
             attention.cache_owner = config.place_of(source)
         elif kind == "full" and config.keys_as_values:
             attention.value = None
-        return Gemma4Block(
-            config,
-            attention,
-            mlp,
-            functools.partial(self.make_norm, config, config.d_model, rngs),
-            source,
-            rngs,
-        )
+        norm = functools.partial(self.make_norm, config, config.d_model, rngs)
+        return Gemma4Block(config, attention, mlp, norm, source, rngs)
 
     def make_attention(self, config: Gemma4Config, rngs: nnx.Rngs) -> Attention:
         attention = super().make_attention(config, rngs)
@@ -85,11 +79,8 @@ class Gemma4(Gemma2):
 
     def attention_spec(self, config: Any, window: int | None) -> AttentionSpec:
         full = Rotary(config.rope_theta, config.rope_scaling, config.rope_fraction, proportional=True)
-        return (
-            super()
-            .attention_spec(config, window)
-            ._replace(rotary=Rotary(config.local_rope_theta) if window else full)
-        )
+        rotary = Rotary(config.local_rope_theta) if window else full
+        return super().attention_spec(config, window)._replace(rotary=rotary)
 
 
 class Gemma4Block(Block):

@@ -20,7 +20,7 @@ class Tensor(NamedTuple):
     """From the config and the shape that all this gives, the tensor's, if they differ."""
 
 
-type Tensors = Mapping[str, str | Tensor]
+type Tensors = dict[str, str | Tensor]
 
 
 @dataclass(frozen=True)

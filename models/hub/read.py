@@ -37,7 +37,7 @@ class HubWeights:
         self._sources: dict[TreePath, dict[tuple[int, ...], HubTensor]] = defaultdict(dict)
         for tensor in filter(self._has, tensors):
             for path in tensor.paths:
-                self._sources[path][tensor.index] = tensor
+                self._sources[path][tensor.place] = tensor
         used = {self._spelt(tensor.name) for tensor in tensors}
         unused = sorted(each for each in self._stored.keys() - used if not _BUFFERS.fullmatch(each))
         self.left_out = [each for each in unused if not self._repeats_another(each)]

@@ -16,10 +16,10 @@ class HubTensor(NamedTuple):
     shape: tuple[int, ...]
     layout: Tensor
     paths: tuple[TreePath, ...]
-    index: tuple[int, ...]
-    """Into each of those weights: the place in its stack of layers, then of experts."""
+    place: tuple[int, ...]
+    """In each of those weights' stack of layers, then of experts."""
     part_shapes: tuple[tuple[int, ...], ...]
-    """Of what that index selects, without the rows that pad the vocabulary."""
+    """Of what lies there, without the rows that pad the vocabulary."""
 
     def split(self, tensor: np.ndarray) -> list[np.ndarray]:
         """Views, so that nothing is read yet."""

@@ -20,7 +20,7 @@ def model_tensors(definition: ModelDef, weights: Params) -> Tensors:
     flat = flatten_dict(weights)
     for tensor in hub_tensors(definition, flat):
         rows = (shape[0] for shape in tensor.part_shapes)
-        parts = [np.asarray(flat[path])[tensor.index][:n] for path, n in zip(tensor.paths, rows, strict=True)]
+        parts = [np.asarray(flat[path])[tensor.place][:n] for path, n in zip(tensor.paths, rows, strict=True)]
         yield tensor.name, tensor.join(parts)
 
 
@@ -29,7 +29,7 @@ def adapter_tensors(definition: ModelDef, params: Params) -> Tensors:
     flat = flatten_dict(params)
     for tensor in _adapted(definition, params):
         down, up = (
-            [np.asarray(flat[*path[:-1], "adapter", half])[tensor.index] for path in tensor.paths]
+            [np.asarray(flat[*path[:-1], "adapter", half])[tensor.place] for path in tensor.paths]
             for half in ("down", "up")
         )
         module = _PEFT + tensor.name.removesuffix(".weight")

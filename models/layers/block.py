@@ -1,6 +1,7 @@
 """Transformer blocks."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -45,8 +46,10 @@ class Block(nnx.Module):
 
 
 class PostNormBlock(Block):
+    attention_norm: Any
+    mlp_norm: Any
+
     def __call__(self, x: Hidden, context: Context) -> tuple[Hidden, Auxiliary]:
-        assert self.attention_norm and self.mlp_norm
         update = self.attention(from_residual(x), context)
         x = self.attention_norm(x + self.finish(update, None, context.fork(0)))
         update, auxiliary = self.mlp(from_residual(x), context)

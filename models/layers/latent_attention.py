@@ -62,9 +62,8 @@ class LatentAttention(nnx.Module):
         else:
             q = self.query_expansion(self.query_norm(self.query_latent(x, context)), context)
         latent, k_rope = jnp.split(self.kv_latent(x, context), [self.kv_rank], axis=-1)
-        mix = functools.partial(
-            self._mix, context, split_heads(q, self.heads), self.kv_norm(latent), k_rope[:, :, None]
-        )
+        q, latent = split_heads(q, self.heads), self.kv_norm(latent)
+        mix = functools.partial(self._mix, context, q, latent, k_rope[:, :, None])
         return self.out(by_spec(self.specs, mix, context).reshape(*x.shape[:2], -1), context)
 
     def empty_cache(self, batch: int, slots: int, dtype: Any) -> dict[str, Array]:
@@ -82,9 +81,8 @@ class LatentAttention(nnx.Module):
         q_plain, q_rope = jnp.split(q * self.scale, [self.plain_dim], axis=-1)
         q_rope, k_rope = rotated(q_rope), rotated(k_rope)
         if (cache := context.kv_cache) is None:
-            k_plain, v = jnp.split(
-                split_heads(self.kv_expansion(latent, context), self.heads), [self.plain_dim], axis=-1
-            )
+            kv = split_heads(self.kv_expansion(latent, context), self.heads)
+            k_plain, v = jnp.split(kv, [self.plain_dim], axis=-1)
             k = jnp.concatenate([k_plain, jnp.broadcast_to(k_rope, q_rope.shape)], -1)
             q = jnp.concatenate([q_plain, q_rope], -1)
             return attend(q, k, v, context.segment_ids, spec.mask_spec, context.compute)

@@ -40,7 +40,7 @@ class LayerInputGate(nnx.Module):
     def __init__(self, config: Gemma4Config, *, rngs: nnx.Rngs) -> None:
         shape = (config.d_model, config.layer_input_dim)
         self.gate = Linear(shape, ("embed", "mlp"), config.init_std, bias=False, rngs=rngs)
-        self.out = Linear(shape[::-1], ("mlp", "embed"), config.residual_std, bias=False, rngs=rngs)
+        self.out = Linear((shape[1], shape[0]), ("mlp", "embed"), config.residual_std, bias=False, rngs=rngs)
         self.norm = RMSNorm(config.d_model, config.norm_eps)
 
     def __call__(self, x: Hidden, context: Context) -> Hidden:

@@ -29,7 +29,7 @@ class MLP(nnx.Module):
 
         self.gate = widen() if config.gated_mlp else None
         self.up = widen()
-        self.down = Linear(shape[::-1], ("mlp", "embed"), config.residual_std, bias=bias, rngs=rngs)
+        self.down = Linear((shape[1], shape[0]), ("mlp", "embed"), config.residual_std, bias=bias, rngs=rngs)
         self.activation = activation
 
     @jax.named_scope("mlp")

@@ -41,7 +41,8 @@ class Rotary:
             return frequencies.astype(np.float32)
         if scaling.rope_type == "longrope":
             short, long = (
-                np.float32(frequencies / each) for each in (scaling.short_factor, scaling.long_factor)
+                np.float32(frequencies / np.array(each))
+                for each in (scaling.short_factor, scaling.long_factor)
             )
             is_long = jnp.asarray(document_lengths > scaling.original_max_position_embeddings)
             return jnp.where(is_long[..., None, None], long, short)

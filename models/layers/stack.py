@@ -100,7 +100,9 @@ class Stack(nnx.Module):
 
         if staged and compute.pipeline:
             return run_pipeline(compute.pipeline, pattern, remat, blocks, narrow, [*chain(*axes)], x, context)
-        return loop(lambda x, each: pattern(x, *each, context), x, (narrow, jnp.arange(group.repeats)))
+        return loop(
+            lambda x, each: pattern(x, each[0], each[1], context), x, (narrow, jnp.arange(group.repeats))
+        )
 
     def _layer(self, run: Run, context: Context, x: Hidden, layer: Any) -> tuple[Hidden, Auxiliary]:
         block, place = layer
