@@ -12,11 +12,11 @@ from ..common.paths import Path, as_path
 from ..common.plugins import refuse_code_in
 from ..common.run_files import CONFIG, holds_a_run
 from ..common.yaml_text import MAX_BYTES, MAX_STORED_BYTES, parse_yaml, read_yaml
-from .families.subclasses import with_base
 from .hub.init_from import forget_shape, with_source
 from .messages import explain, suggest
 from .run import LENGTHS
 from .schema import RunConfig
+from .subclasses import with_base
 
 type Overrides = Iterable[str] | Mapping[str, Any]
 

@@ -11,8 +11,8 @@ from jaxtyping import Array, Key, PyTree
 
 from ..common.errors import InputError
 from ..common.plugins import import_plugin
-from ..configs.families.subclasses import base_of
 from ..configs.model import ModelConfig
+from ..configs.subclasses import base_of
 from ..sharding.axes import Axes
 from .families import MODELS
 from .families.hub_names import Names

@@ -11,7 +11,7 @@ from ...common.paths import Path, as_path
 from ...common.plugins import refuse_code_in
 from ...common.run_files import CONFIG, holds_a_run
 from ..families import family_of
-from ..families.subclasses import is_stored, with_base
+from ..subclasses import is_stored, with_base
 from .config_json import TRAINING_KEYS, keys_from_hub
 from .files import fetch, fetch_tokenizer, is_hub_name, read_json
 

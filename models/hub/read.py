@@ -38,6 +38,8 @@ class HubWeights:
         for tensor in filter(self._has, tensors):
             for path in tensor.paths:
                 self._sources[path][tensor.place] = tensor
+        self.stacked = {path: len(next(iter(places))) for path, places in self._sources.items()}
+        """For each weight that the files have, how many of its dimensions a `place` indexes."""
         used = {self._spelt(tensor.name) for tensor in tensors}
         unused = sorted(each for each in self._stored.keys() - used if not _BUFFERS.fullmatch(each))
         self.left_out = [each for each in unused if not self._repeats_another(each)]
@@ -50,6 +52,11 @@ class HubWeights:
         """Those of the weights that the files have."""
         found = {path: self._read(path, one) for path, one in flat(like).items() if path in self._sources}
         return unflatten_dict(found)
+
+    def part(self, path: TreePath, place: tuple[int, ...]) -> np.ndarray:
+        """In the file's type, and without the rows that pad the vocabulary. Where it can be, it is only mapped."""
+        tensor = self._sources[path][place]
+        return tensor.split(_mapped(self._stored[self._spelt(tensor.name)]))[tensor.paths.index(path)]
 
     def _has(self, tensor: HubTensor) -> bool:
         if not (spelt := self._spelt(tensor.name)):
@@ -85,16 +92,14 @@ class HubWeights:
         return True
 
     def _read(self, path: TreePath, like: jax.ShapeDtypeStruct) -> jax.Array:
-        sources = self._sources[path]
-        stacked = len(next(iter(sources)))
+        stacked = self.stacked[path]
 
         def shard(index: tuple[slice, ...] | None) -> np.ndarray:
             ranges = [range(n)[part] for n, part in zip(like.shape, index or (), strict=True)]
             block = np.zeros([len(each) for each in ranges], np.float32)  # Padding rows stay zero.
             for local in np.ndindex(block.shape[:stacked]):
-                tensor = sources[tuple(each[n] for each, n in zip(ranges, local, strict=False))]
-                parts = tensor.split(_mapped(self._stored[self._spelt(tensor.name)]))
-                part = parts[tensor.paths.index(path)][(index or ())[stacked:]]
+                place = tuple(each[n] for each, n in zip(ranges, local, strict=False))
+                part = self.part(path, place)[(index or ())[stacked:]]
                 block[local][: len(part)] = part
             return block
 

@@ -76,7 +76,7 @@ def test_older_names_and_buffers_read_as_the_new(edited):
         ({"model_type": "mamba"}, "model_type 'mamba' is not implemented"),
         ({"architectures": ["LlamaForQuestionAnswering"]}, "LlamaForQuestionAnswering"),
         ({"hidden_act": "relu"}, "hidden_act='relu'"),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 2}}, "yarn"),
+        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2}}, "dynamic"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"auto_map": {"AutoModel": "mine.Model"}}, "auto_map"),
         ({"name": "gpt2", "scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),

@@ -7,11 +7,10 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
-from ...common.errors import InputError
-from ...common.plugins import import_plugin, is_plugin_name
-from ...common.process import library_call
-from . import FAMILIES
-from .custom import CustomConfig
+from ..common.errors import InputError
+from ..common.plugins import import_plugin, is_plugin_name
+from ..common.process import library_call
+from .families import FAMILIES, CustomConfig
 
 _ANSWER = "meshrun base: "
 
