@@ -1,5 +1,7 @@
 """A run, laid out on a mesh: the sizes that its memory and its time both follow from."""
 
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,10 +13,11 @@ from ..configs.mesh import MeshConfig
 from ..configs.pipeline import Pipeline
 from .chips import Chip
 from .counts import attention_matmuls, flops_per_token, parameters
+from .widths import Layer
 
 
 class Work:
-    """What a step has to do, wherever it runs. Widths are numbers for each token in one layer."""
+    """What a step has to do, wherever it runs."""
 
     def __init__(self, config: RunConfig, chip: Chip) -> None:
         model, step = config.model, config.step
@@ -35,28 +38,26 @@ class Work:
         )
 
         self.parameters = parameters(model)
-        shapes, self.repeats = model.layer_shapes, model.main_group.repeats
-        self.attention_weights = sum(layer.attention.weights for layer in shapes) / model.layers
-        self.active_mlp_weights = sum(layer.mlp.active_weights for layer in shapes) / model.layers
-        mlp_weights = sum(layer.mlp.weights for layer in shapes) / model.layers
-        self.layer_weights = self.attention_weights + mlp_weights
-        self.experts_per_token = getattr(model, "experts_per_token", 1)
-        self.expert_weights = mlp_weights if model.expert_count else 0
-        self.trained = self._adapter_weights() if model.lora else self.parameters
         self.flops = flops_per_token(model, self.length) * self.tokens
         self.attention_matmuls = attention_matmuls(model, self.length)
+        self.stream, self.widenings = model.d_model, 2 if model.gated_mlp else 1
+        # For each token, an embedding of its own for every layer.
+        self.layer_inputs = model.layers * getattr(model, "layer_input_dim", 0)
+        self.layer_table = self.layer_inputs and self.layer_inputs * model.vocab
 
-        self.stream, self.queries = model.d_model, model.heads * model.head_dim
-        self.keys_and_values = 2 * model.kv_heads * model.head_dim
-        self.hidden = self.experts_per_token * model.mlp_dim
-        self.widenings = 2 if model.gated_mlp else 1
+        shapes, main = model.layer_shapes, model.main_group
+        distinct = {shape: Layer.of(shape, model) for shape in set(shapes)}
+        layers = [distinct[shape] for shape in shapes]
+        self.repeats = main.repeats
+        # How many there are of each: in all, in the group that a pipeline divides, and outside that.
+        self.stack, self.main = Counter(layers), Counter(layers[main.layers.start : main.layers.stop])
+        self.others = self.stack - self.main
+        self.stack_weights = total(self.stack, lambda layer: layer.weights)
+        self.trained = total(self.stack, lambda layer: layer.trained) if model.lora else self.parameters
 
-    def _adapter_weights(self) -> int:
-        model: Any = self.model
-        attention = 4 * model.d_model + 2 * model.head_dim * (model.heads + model.kv_heads)
-        mlp = 0 if model.expert_count else (2 + model.gated_mlp) * (model.d_model + model.mlp_dim)
-        sides = {"attention": attention, "mlp": mlp}
-        return model.layers * model.lora.rank * sum(sides[target] for target in set(model.lora.targets))
+
+def total(layers: Counter[Layer], of_one: Callable[[Layer], float]) -> float:
+    return sum(count * of_one(layer) for layer, count in layers.items())
 
 
 @dataclass(frozen=True)
@@ -90,10 +91,10 @@ class Choice:
         """On a device in a step, before `tensor` splits them between matmuls."""
         return work.tokens / (self.mesh.batch_shards * self.mesh.context)
 
-    def gathered_weights(self, work: Work) -> float:
-        """Of one layer, as a device's matmuls use them."""
-        experts = work.expert_weights
-        return (work.layer_weights - experts + experts / self.mesh.expert) / self.mesh.tensor
+    def gathered_weights(self, layer: Layer) -> float:
+        """As a device's matmuls use them."""
+        experts = layer.expert_weights
+        return (layer.weights - experts + experts / self.mesh.expert) / self.mesh.tensor
 
     def step_keys(self) -> dict[str, Any]:
         return {

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from ..configs.step import EXPERT_BUFFER_SLACK, chunk_logits, most_gathered_weights
 from .chips import Chip
-from .layouts import Choice, Work
+from .layouts import Choice, Work, total
+from .widths import Layer
 
 GIB = 2**30
 # A layout fits only if it would still fit with so much more: the compiler's buffers are not known exactly.
@@ -35,8 +36,12 @@ def usable_share(chip: Chip) -> float:
 
 def weight_bytes(work: Work) -> float:
     """DPO without adapters keeps a copy as its reference."""
-    frozen = work.parameters if work.model.lora or work.reference_passes else 0
-    return 4 * (work.trained + frozen)
+    if not (lora := work.model.lora):
+        return 4 * work.parameters * (1 + work.reference_passes)
+    tables = work.parameters - work.stack_weights
+    return (
+        4 * work.trained + lora.bytes_per_weight * work.stack_weights + lora.bytes_per_table_weight * tables
+    )
 
 
 def optimizer_bytes(work: Work) -> float:
@@ -46,15 +51,18 @@ def optimizer_bytes(work: Work) -> float:
 
 
 def memory_of(work: Work, choice: Choice) -> Memory:
-    pipeline, mesh = choice.pipeline, choice.mesh
+    pipeline, mesh, lora = choice.pipeline, choice.mesh, work.model.lora
     share = (pipeline.slots / pipeline.layers if pipeline else 1) / choice.weight_shards
     optimizer = optimizer_bytes(work) * share / (mesh.data if choice.shard_optimizer else 1)
     # A stage that is gathered once is held whole along `fsdp`, and so are its gradients.
     held = share * (mesh.fsdp if pipeline and pipeline.gather_once else 1)
-    stack = work.layers * work.layer_weights
-    trained = min(work.trained, stack)
-    copied = held > share or (work.weight_bytes == 2 and not (work.model.lora and choice.weight_shards == 1))
-    cast = work.weight_bytes * stack * held if copied else 0
+    staged = work.main if pipeline else work.stack
+    stack, trained = total(staged, lambda layer: layer.weights), total(staged, lambda layer: layer.trained)
+    if lora and lora.base != "f32":  # It is widened a layer at a time.
+        cast = lora.bytes_per_weight * stack * held if held > share else 0
+    else:
+        copied = held > share or (work.weight_bytes == 2 and not (lora and choice.weight_shards == 1))
+        cast = work.weight_bytes * (stack * held + (work.stack_weights - stack) * share) if copied else 0
     # A gradient comes in the activations' type. Over microbatches or ticks, their sum is kept beside it.
     each = (work.weight_bytes / (pipeline.virtual_stages if pipeline else 1)) + (4 if choice.parts > 1 else 0)
     gradients = each * trained * held + (work.trained - trained) * share * (
@@ -62,51 +70,83 @@ def memory_of(work: Work, choice: Choice) -> Memory:
     )
     activations = cast + _activations(work, choice, gradients)
     if work.config.step.offload_optimizer:  # One stacked weight's at a time, once the activations have gone.
-        largest = work.stream * work.model.mlp_dim * (work.model.expert_count or 1) * work.layers
+        widest = total(work.main, lambda layer: layer.expert_weights or layer.dense_weights)
+        largest = widest / (work.widenings + 1)
         optimizer = max(optimizer * min(2 * largest / work.parameters, 1) - activations, 0)
     return Memory(weight_bytes(work) * share, gradients, optimizer, activations)
 
 
+class _Held(NamedTuple):
+    """A layer's bytes on a device."""
+
+    saved: float
+    """From its forward pass to its backward one."""
+    working: float
+    """During the backward one."""
+    residuals: float
+    """What it would save with no remat around it."""
+
+
 def _activations(work: Work, choice: Choice, gradients: float) -> float:
-    mesh, pipeline, model = choice.mesh, choice.pipeline, work.model
+    mesh, pipeline = choice.mesh, choice.pipeline
     tokens = choice.tokens(work) / choice.parts
+    main = {layer: _held_by(layer, work, choice, tokens, choice.gathers) for layer in work.main}
+    kept = total(work.main, lambda layer: main[layer].saved)
+    working = max(each.working for each in main.values())
+    if pipeline:
+        stream = tokens * work.bytes * work.stream / mesh.tensor
+        repeat = kept / work.repeats
+        if (period := work.main.total() // work.repeats) > 1:  # A whole repeat is recomputed at once.
+            repeat -= (period - 1) * stream * (choice.remat != "offload")
+            working += total(work.main, lambda layer: main[layer].residuals) / work.repeats
+        # Every forward pass comes before the first backward one, and the head sees all rows at once.
+        kept = (
+            pipeline.ticks * (pipeline.depth * repeat + 2 * stream) + 2 * choice.parts * stream * mesh.tensor
+        )
+        tokens *= choice.parts
+    # Outside a pipeline, the stages share the rows.
+    for layer, count in work.others.items():
+        other = _held_by(layer, work, choice, tokens / mesh.stage, choice.gathers or bool(pipeline))
+        kept, working = kept + count * other.saved, max(working, other.working)
+    kept += 2 * work.bytes * tokens * work.layer_inputs
+    fresh = gradients if choice.parts == 1 else 0
+    return kept + max(working, _loss(work, choice, tokens) - fresh)
+
+
+def _held_by(layer: Layer, work: Work, choice: Choice, tokens: float, gathers: bool) -> _Held:
+    mesh, torus = choice.mesh, work.chip.torus
     each = tokens * work.bytes / mesh.tensor
     stream = each * work.stream
-    room = EXPERT_BUFFER_SLACK if work.expert_weights and mesh.expert > 1 else 1
-    hidden = room * each * work.hidden
-    routed = room * mesh.tensor * stream * work.experts_per_token if work.expert_weights else 0
-    attention = each * (2 * work.queries + max(work.keys_and_values, 2 * mesh.tensor * model.head_dim))
-    keys = mesh.context * each * work.keys_and_values if mesh.context > 1 else 0
+    room = EXPERT_BUFFER_SLACK if mesh.expert > 1 else 1
+    hidden = each * (layer.hidden + room * layer.expert_hidden)
+    routed = room * mesh.tensor * stream * layer.experts_per_token
+    # A shard of `tensor` has at least one whole head of keys and values.
+    copies = max(mesh.tensor * (layer.mixing.key_dim + layer.mixing.value_dim) - layer.keys_and_values, 0)
+    attention = each * (layer.projected + layer.mixed + copies * bool(layer.keys_and_values))
+    keys = mesh.context * each * layer.keys_and_values if mesh.context > 1 else 0
     matmuls = work.widenings * hidden + attention + 2 * stream
     saved = {
         "offload": 0,
         "full": stream,
-        "attention": stream + each * work.queries,
+        "attention": stream + each * layer.mixed,
         "dots": matmuls,
         "none": matmuls + routed if mesh.expert > 1 else matmuls,
     }[choice.remat]
 
     whole_stream = 2 * mesh.tensor * stream if mesh.tensor > 1 else 0
     # A TPU fuses the activation function into the matmuls. A GPU also holds its result, and all their gradients.
-    widest = work.widenings + 1 if work.chip.torus else 3 * work.widenings
-    layer = (
-        widest * hidden
-        + 3 * routed
-        + attention
-        + 4 * stream
-        + whole_stream
-        + keys * (1 if work.chip.torus else 2)
+    widest = work.widenings + 1 if torus else 3 * work.widenings
+    # Where they are not the projections themselves, queries, keys and values are put together from those.
+    assembled = each * layer.mixer_inputs if layer.mixer_inputs != layer.projected else 0
+    attention += assembled + tokens * layer.state_bytes / mesh.tensor
+    working = (
+        widest * hidden + 3 * routed + attention + 4 * stream + whole_stream + keys * (1 if torus else 2)
     )
-    # The weights in use, and beside them the next layer's or their own gradient.
-    gathered = 2 * choice.gathered_weights(work) * work.weight_bytes * choice.gathers
-    kept = work.layers * saved
-    if pipeline:
-        # Every forward pass comes before the first backward one, and the head sees all rows at once.
-        chunk = pipeline.depth * work.layers / pipeline.layers * saved
-        kept = pipeline.ticks * (chunk + 2 * stream) + 2 * choice.parts * stream * mesh.tensor
-        tokens *= choice.parts
-    fresh = gradients if choice.parts == 1 else 0
-    return kept + max(layer + gathered, _loss(work, choice, tokens) - fresh)
+    # The weights in use, and beside them the next layer's or their own gradient. The all-to-all's later rounds
+    # have a gradient of their own.
+    weights = choice.gathered_weights(layer) * work.weight_bytes * gathers
+    later = layer.expert_weights * work.weight_bytes / mesh.expert / mesh.tensor if mesh.expert > 1 else 0
+    return _Held(saved, working + 2 * weights + later, matmuls + weights)
 
 
 def _loss(work: Work, choice: Choice, tokens: float) -> float:

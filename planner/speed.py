@@ -1,13 +1,16 @@
 """The seconds that a step takes. docs/planning.md has the formulas."""
 
 import math
+from collections import Counter
 from typing import NamedTuple
 
+from ..configs.model.layers import Recurrence
 from ..configs.step import EXPERT_BUFFER_SLACK
 from .cluster import Cluster
 from .efficiency import Efficiency
-from .layouts import Choice, Work
+from .layouts import Choice, Work, total
 from .memory import optimizer_bytes
+from .widths import ChunkedRule, Layer
 
 _FLOATS = ("f32", "bf16", "fp16")
 
@@ -69,10 +72,10 @@ def timing_of(
         share = max(efficiency.in_background, 1 - busy * (1 - efficiency.in_background) / hidden)
         for axis, seconds in background.items():
             exposed[axis] = exposed.get(axis, 0) + share * seconds / efficiency.links
-    total = compute + memory + sum(exposed.values())
+    working = compute + memory + sum(exposed.values())
     idle = choice.pipeline.idle if choice.pipeline else 0
-    bubble = (busy if weights_move_once else total) * idle / (1 - idle)
-    stragglers = total * efficiency.stragglers * math.log2(cluster.domains)
+    bubble = (busy if weights_move_once else working) * idle / (1 - idle)
+    stragglers = working * efficiency.stragglers * math.log2(cluster.domains)
     pace = cluster.chip.pace
     exposed = {axis: seconds / pace for axis, seconds in exposed.items() if seconds}
     return Timing(compute / pace, memory / pace, exposed, bubble / pace, stragglers / pace)
@@ -92,45 +95,65 @@ def _compute_seconds(
         plain = quick = chip.tflops.get("f32", plain if chip.torus else plain / 2)
     elif work.precision not in _FLOATS:
         quick = chip.tflops.get(work.precision, plain) * efficiency.quantised
-    mlp = work.active_mlp_weights
-    if experts := model.expert_count:
-        # An expert gets only its share of the rows. A matmul with a short side spends longer on filling and
-        # draining its tiles, and the more so on a fast chip.
-        rows = choice.tokens(work) / choice.parts * work.experts_per_token * choice.mesh.expert / experts
-        shortness = 1 / rows + 1 / work.stream + choice.mesh.tensor / model.mlp_dim
-        mlp *= (1 + efficiency.short_sides * quick * shortness) / efficiency.experts
-    blocks = work.layers * (
-        work.attention_weights * (passes + again.projections) + mlp * (passes + again.mlp)
-    )
-    filled = model.head_dim / math.ceil(model.head_dim / chip.matrix_side) / chip.matrix_side
-    # A fused kernel computes the scores again in the backward pass. Narrow heads waste half of its matmuls.
-    attention = (
-        work.attention_matmuls * (3.5 + work.reference_passes + again.attention) * (1 + 1 / filled) / 2
-    )
+
+    def matmuls(layer: Layer) -> float:
+        mlp: float = layer.dense_weights
+        if experts := layer.expert_weights and model.expert_count:
+            # An expert gets only its share of the rows. A matmul with a short side spends longer on filling and
+            # draining its tiles, and the more so on a fast chip.
+            rows = choice.tokens(work) / choice.parts * layer.experts_per_token * choice.mesh.expert / experts
+            shortness = 1 / rows + 1 / work.stream + choice.mesh.tensor / layer.expert_width
+            mlp += (
+                layer.used_expert_weights
+                * (1 + efficiency.short_sides * quick * shortness)
+                / efficiency.experts
+            )
+        return layer.attention_weights * (passes + again.projections) + mlp * (passes + again.mlp)
+
+    blocks = total(work.stack, matmuls)
+    attention = total(work.stack, lambda layer: _mixing_multiplications(work, layer, again))
     per_token = (
         blocks / quick + (passes * model.outer_weights_used + attention / efficiency.attention) / plain
     )
     return 2 * work.tokens * per_token / (1e12 * cluster.chips * efficiency.of_matmuls(chip))
 
 
+def _mixing_multiplications(work: Work, layer: Layer, again: Passes) -> float:
+    if isinstance(mixing := layer.mixing, Recurrence):
+        rule = ChunkedRule.of(mixing)
+        # Its states are computed again even where its result was saved.
+        repeated = max(again.attention * rule.forward, rule.states_alone if again.activations else 0)
+        return (1 + work.reference_passes) * rule.forward + rule.backward + repeated
+    side, widths = work.chip.matrix_side, (mixing.key_dim, mixing.value_dim)
+    filled = sum(widths) / sum(math.ceil(width / side) * side for width in widths)
+    # A fused kernel computes the scores again in the backward pass. Narrow heads waste half of its matmuls.
+    passes = (3.5 + work.reference_passes + again.attention) * (1 + 1 / filled) / 2
+    return passes * mixing.multiplications(work.length, work.model.causal)
+
+
 def _memory_seconds(
     work: Work, choice: Choice, cluster: Cluster, efficiency: Efficiency, again: Passes
 ) -> float:
     chip, step, passes = cluster.chip, work.config.step, _passes(work) + again.activations
-    routed = 4 * work.experts_per_token * work.stream if work.expert_weights else 0
-    width = (
-        6 * work.stream
-        + 2 * work.queries
-        + work.keys_and_values
-        + (work.widenings + 1) * work.hidden
-        + routed
-    )
-    scores = 0 if work.flash else 2 * work.attention_matmuls / work.model.head_dim
+
+    def bytes_of(layer: Layer) -> float:
+        streams = (6 + 4 * layer.experts_per_token) * work.stream
+        width = (
+            streams
+            + layer.projected
+            + layer.mixed
+            + (work.widenings + 1) * (layer.hidden + layer.expert_hidden)
+        )
+        if isinstance(mixing := layer.mixing, Recurrence):
+            return work.bytes * (width + layer.mixer_inputs) + layer.state_bytes
+        scores = mixing.multiplications(work.length, work.model.causal) / (mixing.key_dim + mixing.value_dim)
+        return work.bytes * width + (0 if work.flash else 4 * scores)
+
     logits = 4 * 3 * work.model.outer_weights_used / work.stream
-    activations = efficiency.passes * (passes * (work.bytes * work.layers * width + scores) + logits)
+    activations = efficiency.passes * (passes * total(work.stack, bytes_of) + logits)
 
     own = 1 / choice.weight_shards
-    used = choice.gathered_weights(work) * work.layers / choice.mesh.stage
+    used = total(work.stack, choice.gathered_weights) / choice.mesh.stage
     weights = choice.parts * (passes * work.bytes * used + 2 * 4 * work.trained * own)
     state = optimizer_bytes(work) * own / (choice.mesh.data if choice.shard_optimizer else 1)
     moved = activations * work.tokens / cluster.devices + weights + 2 * (state + 6 * work.trained * own)
@@ -154,23 +177,35 @@ def _collectives(
     if mesh.tensor > 1:  # Attention and the MLP each gather the stream, and scatter it again.
         in_line["tensor"] = gather(4 * passes * layers * stream, spans["tensor"], 4 * passes * calls)
     if mesh.context > 1:
-        keys = rows * mesh.context * work.keys_and_values / mesh.tensor
-        in_line["context"] = gather(passes * layers * keys, spans["context"], passes * calls)
-    if mesh.expert > 1 and work.expert_weights:
-        routed = 2 * passes * layers * work.experts_per_token * stream * EXPERT_BUFFER_SLACK
+        keys = rows * mesh.context * total(work.stack, lambda layer: layer.keys_and_values) / mesh.tensor
+        # A recurrence trades its part of the length for a part of the heads, and back.
+        recurrent = Counter({layer: n for layer, n in work.stack.items() if not layer.keys_and_values})
+        traded = rows * total(recurrent, lambda layer: layer.mixer_inputs + layer.mixed) / mesh.tensor
+        share = recurrent.total() / work.layers
+        in_line["context"] = gather(
+            passes * keys / mesh.stage, spans["context"], passes * calls * (1 - share)
+        )
+        in_line["context"] += cluster.all_to_all_seconds(
+            passes * traded / mesh.stage, spans["context"], 2 * passes * calls * share
+        )
+    if mesh.expert > 1 and (copies := total(work.stack, lambda layer: layer.experts_per_token) / mesh.stage):
+        routed = 2 * passes * copies * stream * EXPERT_BUFFER_SLACK
         in_line["expert"] = cluster.all_to_all_seconds(routed, spans["expert"], 2 * passes * calls)
     if pipeline := choice.pipeline:
         size = 2 * pipeline.virtual_stages * stream / mesh.tensor
         in_line["stage"] = cluster.send_seconds(size, spans["stage"], 2 * pipeline.ticks)
 
     times, trained = 1 if once else choice.parts, work.trained / work.parameters
-    used = work.weight_bytes * (
-        layers * choice.gathered_weights(work) + work.model.table_weights / mesh.tensor / mesh.stage
-    )
+    tables = (work.model.table_weights + work.layer_table) / mesh.tensor
+    used = work.weight_bytes * (total(work.main, choice.gathered_weights) + tables) / mesh.stage
     sharing = spans["fsdp"].joined(spans["context"])
-    sharing = sharing if work.expert_weights else sharing.joined(spans["expert"])
+    sharing = sharing if work.model.expert_count else sharing.joined(spans["expert"])
     # Weights are gathered for each of the two passes, and their gradients scattered.
     background = {"fsdp": gather((2 + trained) * times * used, sharing, 3 * times * layers)}
+    if others := work.weight_bytes * total(work.others, choice.gathered_weights):
+        # Every stage runs these, on its share of the whole batch.
+        times, sharing = (1, sharing.joined(spans["stage"])) if pipeline else (times, sharing)
+        background["fsdp"] += gather((2 + trained) * times * others, sharing, 0)
     own = work.trained / choice.weight_shards
     size = own * (2 * work.weight_bytes + 4 * choice.shard_optimizer)
     background["data"] = gather(size, spans["data"], 2 * layers)
