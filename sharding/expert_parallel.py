@@ -91,35 +91,39 @@ def _exchange(
 
     turn, sizes = queue_up(choices // experts, shards)
     floats, queues = (tokens, gates, weights), (choices, turn)
-    y = one_round(0, floats, queues)
     if room == most:
-        return y
-    return y + _later_rounds(one_round, jax.lax.pmax(-(-sizes.max() // room), axis), floats, queues)
+        return one_round(0, floats, queues)
+    later, floats = _later_rounds(one_round, jax.lax.pmax(-(-sizes.max() // room), axis), floats, queues)
+    return one_round(0, floats, queues) + later
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _later_rounds(
     one_round: Callable[..., TokenStates], rounds: Array, floats: PyTree, queues: PyTree
-) -> TokenStates:
-    """How many there are is known only as the step runs, so the backward pass computes each again."""
-    return _sum_from_one(rounds, lambda number: one_round(number, floats, queues), floats[0])
+) -> tuple[TokenStates, PyTree]:
+    """How many there are is known only as the step runs, so the backward pass computes each again.
+
+    It hands `floats` on to the first round, whose gradients then start the sum: zeros would be one more copy.
+    """
+    zeros = jnp.zeros_like(floats[0])
+    return _add_from_one(rounds, lambda number: one_round(number, floats, queues), zeros), floats
 
 
-def _later_gradients(one_round: Callable[..., TokenStates], kept: PyTree, d_out: TokenStates) -> PyTree:
-    rounds, floats, queues = kept
+def _later_gradients(one_round: Callable[..., TokenStates], kept: PyTree, cotangents: PyTree) -> PyTree:
+    (rounds, floats, queues), (d_out, of_first_round) = kept, cotangents
 
     def gradients(number: Array) -> PyTree:
         return jax.vjp(lambda floats: one_round(number, floats, queues), floats)[1](d_out)[0]
 
-    return None, _sum_from_one(rounds, gradients, floats), None
+    return None, _add_from_one(rounds, gradients, of_first_round), None
 
 
 _later_rounds.defvjp(lambda one_round, *args: (_later_rounds.fun(one_round, *args), args), _later_gradients)
 
 
-def _sum_from_one[T](stop: Array, term: Callable[[Array], T], like: T) -> T:
+def _add_from_one[T](stop: Array, term: Callable[[Array], T], start: T) -> T:
     def add(number: Array, total: T) -> T:
         return jax.tree.map(jnp.add, total, term(number))
 
     with stating_trips(0):  # At an even load.
-        return jax.lax.fori_loop(1, stop, add, jax.tree.map(jnp.zeros_like, like))
+        return jax.lax.fori_loop(1, stop, add, start)
