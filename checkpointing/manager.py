@@ -27,9 +27,9 @@ from ..sharding.placement import stored_shapes, to_live, to_stored
 from .anomalies import Anomaly, SilentDataCorruption
 from .arrays import read_checked
 from .checksums import Checksummer
+from .frozen import read_frozen, store_frozen
 from .info import CheckpointInfo, candidate_steps, find_info, load_info, none_is_intact, past_data
 from .tiers import KEPT_FOR, DurableTier, LocalTier, from_host
-from .weights import read_frozen, store_frozen
 from .writer import AsyncWriter, SaveFailed, SaveSchedule
 
 _RECENT_STEPS = 1000
@@ -103,7 +103,7 @@ class CheckpointManager[S: State]:
             read_frozen(origin.folder, placements, self._layout) if origin else self._source.initial_frozen()
         )
         if not origin or origin.folder.path != self._folder.path:
-            store_frozen(self._folder, weights, self._layout)
+            store_frozen(self._folder, weights, self._source.model)
         return to_live(placements, weights)
 
     def due(self, step: int) -> AsyncWriter | None:

@@ -9,9 +9,12 @@ import jax
 import jax.numpy as jnp
 
 from ..checkpointing.checksums import Checksummer
+from ..checkpointing.info import find_info
 from ..common.errors import InputError
 from ..configs import RunConfig
 from ..configs.families import CustomConfig
+from ..configs.hub.init_from import run_behind
+from ..models.narrowing import Narrowing, by_stack, random_layers
 from ..models.sharded import ShardedModel
 from ..planner.cluster import Cluster
 from ..planner.counts import flops_per_token
@@ -77,7 +80,7 @@ def compile_report(config: RunConfig, cluster: TpuCluster | Cluster) -> dict[str
     began, (step, compiler) = time.monotonic(), step_on(config, cluster)
     capacity = step.model.layout.device.device_memory_bytes_limit
     capacity *= 1 if cluster.chip.torus else usable_share(cluster.chip)
-    host, saving, entry = None, None, []
+    host, saving, loading, entry = None, None, None, []
     try:
         compiled = compile_step(step, compiler)
     except Exception as error:
@@ -86,8 +89,8 @@ def compile_report(config: RunConfig, cluster: TpuCluster | Cluster) -> dict[str
         peak, fits = bytes_wanted(error), False
     else:
         peak, host, entry = compiled.peak_bytes, compiled.host_bytes, parse(compiled.text)
-        saving = save_peak_bytes(step, compiler)
-        fits = max(peak, saving) <= capacity
+        saving, loading = save_peak_bytes(step, compiler), load_peak_bytes(step, compiler)
+        fits = max(peak, saving, loading or 0) <= capacity
 
     def gib(size: float | None) -> float | None:
         return size and round(size * cluster.chip.devices / GIB, 3)
@@ -96,6 +99,7 @@ def compile_report(config: RunConfig, cluster: TpuCluster | Cluster) -> dict[str
     return {
         "peak_gib": gib(peak),
         "save_peak_gib": gib(saving),
+        "load_peak_gib": gib(loading),
         "capacity_gib": gib(capacity),
         "fits": fits,
         "state_gib": {name: gib(size) for name, size in state_bytes(step).items()},
@@ -106,6 +110,11 @@ def compile_report(config: RunConfig, cluster: TpuCluster | Cluster) -> dict[str
         "collectives": [vars(each) | vars(use) for each, use in collectives],
         "notes": [
             *step.model.notes,
+            *(
+                [f"Loading the frozen weights takes {gib(loading)} GiB."]
+                if (loading or 0) > (peak or 0)
+                else []
+            ),
             *_float32_notes(matmuls["float32_matmuls"]),
             *([] if fits else [explain_shortage(step, peak)]),
         ],
@@ -120,6 +129,38 @@ def save_peak_bytes(step: TrainStep, compiler: Compiler) -> int:
         for function, argument, beside_the_state in _save_programs(step)
     )
     return device_bytes((state, frozen)) + max(added)
+
+
+def load_peak_bytes(step: TrainStep, compiler: Compiler) -> int | None:
+    """The most that a device holds while the frozen weights are made and checked. None if there are none."""
+    state, _, frozen = step.arguments
+    if not (placements := jax.tree.leaves(step.frozen_placements)):
+        return None
+    stored, place = (
+        stored_shapes(placements),
+        step.model.layout.place(jax.ShapeDtypeStruct((), jnp.int32), ()),
+    )
+
+    def added(function: Any, *arguments: Any) -> int:
+        return compiler(function.trace(*arguments), {}).added_bytes
+
+    held, peaks = 0, []
+    for model in (step.model, *step.model.others.values()):
+        source = model.config.model.init_from
+        for paths in by_stack(model.definition, model.definition.narrow):
+            narrowing = Narrowing(model, paths)
+            held, layer = held + device_bytes(narrowing.shapes), narrowing.layer_shapes
+            peaks.append(held + device_bytes(layer) + added(narrowing.put, narrowing.shapes, layer, place))
+            if not source:
+                peaks.append(held + added(random_layers(model, paths, step.objective.weights_key), place))
+        if source and model.definition.narrow and run_behind(source):  # A run is read by whole stacks.
+            stacks = jax.tree.leaves(stored_shapes(model.beside(find_info(source).config.model).placements))
+            peaks.append(held + max(map(device_bytes, stacks)))
+    checking = added(Checksummer(step.model.layout).program(tuple(stored)), stored)
+    arranging = (
+        added(converter(Placement.to_live, each), each.stored) for each in {*placements} if each.pipeline
+    )
+    return device_bytes(state) + max([*peaks, device_bytes(frozen) + max([checking, *arranging])])
 
 
 def _save_programs(step: TrainStep) -> Iterator[tuple[Any, Any, list[Any]]]:

@@ -4,8 +4,9 @@ import math
 
 import jax
 
+from ..checkpointing.frozen import read_frozen
 from ..checkpointing.info import CheckpointInfo
-from ..checkpointing.weights import imported, read_frozen, saved_params
+from ..checkpointing.weights import imported, other_weights, saved_params
 from ..common.errors import InputError
 from ..configs.schema import RunConfig
 from ..models.sharded import ShardedModel
@@ -25,12 +26,12 @@ def load_weights(
     info: CheckpointInfo | None, model: ShardedModel, reference: bool = False
 ) -> tuple[Params, Params]:
     """The trained weights and the frozen ones. With no checkpoint, those of `model.init_from`."""
-    placements = model.definition.frozen(model.placements, reference)
+    placements = model.frozen(reference)
     params = saved_params(info, model) if info else published(model)
     frozen = (
         read_frozen(info.folder, placements, model.layout)
         if info
-        else model.definition.frozen(params, reference)
+        else model.definition.frozen(params, reference) | other_weights(model)
     )
     return to_live(model.trained, params, consume=not frozen), to_live(placements, frozen)
 

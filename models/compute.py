@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from ..common.errors import InputError
 from ..configs import RunConfig
+from ..configs.model.lora import Storage
 from ..planner.chips import find_chip
 from ..planner.search import pipeline_for
 from ..sharding.layout import Layout
@@ -22,7 +23,9 @@ _NVIDIA_SINCE = {"fp16": 7.0, "int8": 7.5, "bf16": 8.0, "fp8": 8.9, "fp4": 10.0}
 _DEEPEST_UNROLLED, _DEEPEST_UNROLLED_IF_WIDE, _WIDE = 12, 48, 512
 
 
-def choose_compute(config: RunConfig, layout: Layout) -> tuple[ComputeOptions, list[str]]:
+def choose_compute(
+    config: RunConfig, layout: Layout, storage: Storage = "f32"
+) -> tuple[ComputeOptions, list[str]]:
     """Also gives what the user should be told once: whatever will be slower than they may expect."""
     step, device = config.step, layout.device
     native = _native_precisions(device)
@@ -41,11 +44,14 @@ def choose_compute(config: RunConfig, layout: Layout) -> tuple[ComputeOptions, l
     pipeline = pipeline_for(config, layout.sizes, find_chip(device.device_kind))
     wide = config.model.d_model >= _WIDE
     deep = config.model.layers > (_DEEPEST_UNROLLED_IF_WIDE if wide else _DEEPEST_UNROLLED)
+    # Only a loop, and a backward pass that widens them again, keep narrow weights from all being wide at once.
+    narrow_on_cpu = storage != "f32" and device.platform == "cpu"
+    deep |= narrow_on_cpu
     scan = bool(pipeline) or (step.scan if step.scan is not None else deep or device.platform != "cpu")
     compute = ComputeOptions(
         dtype,
         quantise,
-        remat=step.remat,
+        remat="dots" if narrow_on_cpu and step.remat == "none" else step.remat,
         scan=scan,
         pipeline=pipeline,
         platform=device.platform,

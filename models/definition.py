@@ -6,16 +6,21 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Key, PyTree
 
 from ..common.errors import InputError
 from ..common.plugins import import_plugin
 from ..configs.model import ModelConfig
+from ..configs.model.lora import Storage
 from ..configs.subclasses import base_of
 from ..sharding.axes import Axes
 from .families import MODELS
 from .families.hub_names import Names
+from .layers.experts import MATRICES, Experts
+from .layers.linear import Embedding, Linear
+from .layers.narrow import Quantised
 from .layers.stack import logical_axes
 from .layers.state import State
 from .lora import add_adapters, is_trained
@@ -23,11 +28,16 @@ from .trees import Params, TreePath, dotted, flat, overlaid, select
 
 
 class ModelDef:
-    """`shapes` and `axes` are those of all the weights, trained or frozen."""
+    """`shapes` and `axes` are those of all the weights, trained or frozen, in float32.
 
-    def __init__(self, config: ModelConfig) -> None:
-        self.config = config
-        self._graph, variables = nnx.split(jax.eval_shape(lambda: self._build(jax.random.key(0))))
+    `held_shapes` and `held_axes` are those of the arrays that hold them, which `bind` takes.
+    """
+
+    def __init__(self, config: ModelConfig, storage: Storage = "f32") -> None:
+        """`storage` is for a model that is frozen as a whole. Adapters state that of their base."""
+        self.config, self.storage = config, config.lora.base if config.lora else storage
+        model = jax.eval_shape(lambda: self._build(jax.random.key(0)))
+        variables = nnx.state(model)
         self._variables: dict[TreePath, Any] = dict(nnx.to_flat_state(variables))
         for path, variable in self._variables.items():
             if not isinstance(variable, nnx.Param | State):
@@ -39,6 +49,11 @@ class ModelDef:
         self.shapes: PyTree[jax.ShapeDtypeStruct] = nnx.to_pure_dict(variables)
         self.axes: PyTree[Axes] = nnx.to_pure_dict(variables, logical_axes)
         self.states = {path: each for path, each in self._variables.items() if isinstance(each, State)}
+        self.narrow: dict[TreePath, Storage] = {} if self.storage == "f32" else _narrow(model, self.storage)
+        """The weights that are not held in float32."""
+        self._graph, held = nnx.split(model)
+        self.held_shapes: PyTree[jax.ShapeDtypeStruct] = nnx.to_pure_dict(held)
+        self.held_axes: PyTree[Axes] = nnx.to_pure_dict(held, logical_axes)
 
     @property
     def names(self) -> Names:
@@ -83,8 +98,29 @@ class ModelDef:
         config, rngs = self.config, nnx.Rngs(key)
         model = _constructor(config)(config, rngs=rngs)
         if config.lora:
-            add_adapters(model, config.lora, rngs)
+            add_adapters(
+                model, config.lora, self.names if config.as_family().family in MODELS else None, rngs
+            )
         return model
+
+
+def _narrow(model: nnx.Module, storage: Storage) -> dict[TreePath, Storage]:
+    """Replaces the matrices of an abstract model. Routers and all vectors stay exact.
+
+    Tables stop at 16 bits: the loss wants its head whole, and every logit would feel the rounding.
+    """
+    found: dict[TreePath, Storage] = {}
+    for path, module in [*nnx.iter_modules(model)]:
+        if not isinstance(module, Linear | Embedding | Experts):
+            continue
+        kind = "bf16" if isinstance(module, Embedding) else storage
+        names = MATRICES if isinstance(module, Experts) else ("weight",)
+        for name in (name for name in names if not is_trained((*path, name))):
+            param, found[*path, name] = getattr(module, name), kind
+            halved = nnx.Param(jax.ShapeDtypeStruct(param.shape, jnp.bfloat16), **param.get_metadata())
+            delattr(module, name)
+            setattr(module, name, halved if kind == "bf16" else Quantised(param, kind))
+    return found
 
 
 def _constructor(config: ModelConfig) -> Callable[..., nnx.Module]:

@@ -87,6 +87,8 @@ def explaining_shortage(step: TrainStep) -> Iterator[None]:
 
 def _state_remedies(model: ShardedModel) -> Iterator[str]:
     config = model.config
+    if (lora := config.model.lora) and lora.base != "nf4":
+        yield f"model.lora.base={'bf16' if lora.base == 'f32' else 'nf4'}"
     if model.layout.sizes.data > 1:
         yield "moving devices from mesh.data to mesh.fsdp"
         if not config.step.shard_optimizer:

@@ -8,11 +8,13 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Key, PyTree
 
-from ..models.sharded import ShardedModel
+from ..checkpointing.frozen import other_model
+from ..models.sharded import OTHERS, ShardedModel
 from ..models.trees import Params, overlaid
 from ..sharding.axes import constrain, rows_first, split_rows
 from ..sharding.data_parallel import per_replica, replica_axes
 from .tasks import Batch, Loss, make_task
+from .tasks.task import BoundModel
 
 TEXT_BYTES = "text bytes"
 _WEIGHTS_STREAM, _DROPOUT_STREAM = range(2)
@@ -24,6 +26,9 @@ class Objective:
     def __init__(self, model: ShardedModel) -> None:
         self.model, self._config, self._definition = model, model.config, model.definition
         self.task = make_task(model.config, model.compute)
+        model.others = {
+            name: other_model(model, name, *each) for name, each in self.task.frozen_models().items()
+        }
         self.batch_shapes: Batch = {
             name: model.layout.place(x, rows_first(x)) for name, x in self.task.batch_shapes().items()
         }
@@ -31,16 +36,19 @@ class Objective:
         # A pipeline splits the batch itself.
         self._microbatches = 1 if model.compute.pipeline else model.config.step.microbatches
 
+    def weights_key(self) -> Key[Array, ""]:
+        return self._key(_WEIGHTS_STREAM)
+
     def initial_weights(self, given: Params) -> Params:
         """Random wherever none is given."""
-        return overlaid(self._definition.initialise(self._key(_WEIGHTS_STREAM)), given or {})
+        return overlaid(self._definition.initialise(self.weights_key()), given or {})
 
     def loss(self, params: Params, batch: Batch, frozen: Params = None, step: Array | None = None) -> Loss:
         """Given a `step`, with that step's dropout."""
 
         def of(rows: Batch, keys: Array | None) -> Loss:
-            model = self._definition.bind(params, frozen)
-            return self.task.loss(model, self._with_reference(rows, params, frozen), keys)
+            model = self._bind(params, frozen)
+            return self.task.loss(model, self._with_frozen_models(rows, params, frozen), keys)
 
         return _accumulate(of, self._microbatches, batch, None if step is None else self._rng_keys(step))
 
@@ -51,11 +59,11 @@ class Objective:
         keys, axes = self._rng_keys(step), self._definition.trained(self._definition.axes)
 
         def scaled(params: Params, rows: Batch, keys: Array) -> tuple[Array, Loss]:
-            loss = self.task.loss(self._definition.bind(params, frozen), rows, keys)
+            loss = self.task.loss(self._bind(params, frozen), rows, keys)
             return scale * loss.objective, loss
 
         def differentiate(rows: Batch, keys: Array) -> tuple[Loss, Params]:
-            rows = self._with_reference(rows, params, frozen)
+            rows = self._with_frozen_models(rows, params, frozen)
             gradients, loss = jax.grad(scaled, has_aux=True)(params, rows, keys)
             return loss, jax.tree.map(lambda g, axes: constrain(g, *axes), gradients, axes)
 
@@ -74,11 +82,20 @@ class Objective:
         counted = {TEXT_BYTES: batch[TEXT_BYTES].sum()} if TEXT_BYTES in batch else {}
         return loss._replace(metrics=loss.metrics | counted)
 
-    def _with_reference(self, rows: Batch, params: Params, frozen: Params) -> Batch:
-        if not self.task.needs_reference:
-            return rows
-        idle_adapters = optax.tree.zeros_like(params) if self._config.model.lora else {}
-        return self.task.with_reference(self._definition.bind(idle_adapters, frozen), rows)
+    def _bind(self, params: Params, frozen: Params) -> Any:
+        return self._definition.bind(
+            params, {key: each for key, each in (frozen or {}).items() if key != OTHERS}
+        )
+
+    def _with_frozen_models(self, rows: Batch, params: Params, frozen: Params) -> Batch:
+        if self.task.needs_reference:
+            idle_adapters = optax.tree.zeros_like(params) if self._config.model.lora else {}
+            rows = self.task.with_reference(self._bind(idle_adapters, frozen), rows)
+        others = {
+            name: BoundModel(other.definition.bind(frozen[OTHERS][name]), other.compute)
+            for name, other in self.model.others.items()
+        }
+        return self.task.with_models(others, rows) if others else rows
 
     def _rng_keys(self, step: Array) -> Key[Array, " batch"]:
         step_key = jax.random.fold_in(self._key(_DROPOUT_STREAM), step)

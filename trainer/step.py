@@ -6,16 +6,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
-from ..checkpointing.weights import imported
+from ..checkpointing.weights import first_frozen, imported
 from ..common.plugins import is_plugin_name
 from ..configs.run import DEFAULT_STEPS
 from ..models.context import TALLY
 from ..models.sharded import ShardedModel
 from ..models.trees import Params, overlaid
 from ..runtime.xla_options import compiler_options
-from ..sharding.placement import Placement, live_shapes, shardings, stored_shapes
+from ..sharding.placement import Placement, live_shapes, shardings
 from .loss_stats import LossStats
 from .model_state import updated_state
 from .objective import Objective
@@ -37,7 +37,7 @@ class TrainStep:
         self.schedule = make_schedule(self.config.optimizer, self.config.run.steps or DEFAULT_STEPS)
         self.optimizer = make_optimizer(model, self.schedule)
         self.placements: Any = self._place_state()
-        self.frozen_placements: Any = self._frozen(model.placements)
+        self.frozen_placements: Any = model.frozen(self.objective.task.needs_reference)
         self.state_shapes: TrainState = live_shapes(self.placements)
         self.arguments = self.state_shapes, self.objective.batch_shapes, live_shapes(self.frozen_placements)
         """Abstract ones, to compile `jitted` with."""
@@ -97,11 +97,7 @@ class TrainStep:
 
     def initial_frozen(self) -> Params:
         """In their stored form."""
-        initialise = self.model.jit(
-            lambda given: self._frozen(self.objective.initial_weights(given)),
-            out_shardings=shardings(stored_shapes(self.frozen_placements)),
-        )
-        return initialise(imported(self.model, self.frozen_placements))
+        return first_frozen(self.model, self.frozen_placements, self.objective.weights_key)
 
     def compile(self) -> jax.stages.Compiled:
         return self.jitted.lower(*self.arguments).compile()
@@ -121,9 +117,6 @@ class TrainStep:
         return guarded(
             state.params, state.opt_state
         )  # A branch would make the host wait for a GPU in every step.
-
-    def _frozen(self, tree: PyTree) -> PyTree:
-        return self.model.definition.frozen(tree, self.objective.task.needs_reference)
 
     def _state_of(self, params: Params) -> TrainState:
         return TrainState(

@@ -22,8 +22,8 @@ def look_up(
         rows = _by_chunks(table, ids) if large else _whole(table, axes).at[ids].get(mode="clip")
         return constrain(rows, "batch", "length", None)
 
-    if dtype == table.dtype or not spec(axes, table.shape)[1]:
-        return rows_of(table)
+    if table.dtype in (dtype, jnp.bfloat16) or not spec(axes, table.shape)[1]:
+        return rows_of(table).astype(jnp.float32)
     narrow = rows_of(jax.lax.stop_gradient(table).astype(dtype))
     return with_gradient_to(rows_of(table), narrow.astype(table.dtype))
 

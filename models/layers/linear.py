@@ -1,40 +1,61 @@
 """Matrices: projections and embeddings."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Float, Int
 
+from ...configs.model import LoraConfig
 from ...sharding.axes import Axes, constrain, gathered, into_residual
 from ..context import Context
 from ..kernels.lookup import look_up
 from ..kernels.matmul import project
+from .narrow import Quantised
 
 
 def normal(shape: tuple[int, ...], axes: Axes, std: float, rngs: nnx.Rngs) -> nnx.Param:
     return nnx.Param(std * jax.random.normal(rngs.params(), shape), axes=axes)
 
 
-def for_matmul(param: nnx.Param, x: Array, context: Context) -> Array:
-    return gathered(param[...].astype(context.compute.wire_dtype(x.dtype)), param.axes)
+def for_matmul(param: nnx.Param | Quantised, x: Array, context: Context) -> Array:
+    dtype = context.compute.wire_dtype(x.dtype)
+    if isinstance(param, Quantised):
+        return param.gathered().astype(dtype)
+    if param.dtype == jnp.bfloat16:
+        return gathered(param[...], param.axes).astype(dtype)
+    return gathered(param[...].astype(dtype), param.axes)
 
 
 class Adapter(nnx.Module):
     """A low-rank change to a matrix, or to a stack of them. It starts at zero."""
 
-    def __init__(self, weight: nnx.Param, rank: int, scale: float, *, rngs: nnx.Rngs) -> None:
-        *stacked, outputs, inputs = weight.shape
-        self.down = normal((*stacked, rank, inputs), (None, weight.axes[1]), (3 * inputs) ** -0.5, rngs)
-        self.up = nnx.Param(jnp.zeros((*stacked, outputs, rank)), axes=(weight.axes[0], None))
-        self.scale = scale
-        for half in (self.down, self.up) if stacked else ():
+    def __init__(
+        self,
+        weight: nnx.Param,
+        config: LoraConfig,
+        dropout: Callable[[Array, Context], Array] | None = None,
+        *,
+        inputs_first: bool = False,
+        rngs: nnx.Rngs,
+    ) -> None:
+        """`down` and `up` are PEFT's A and B, whichever way the weight lies."""
+        order, rank = -1 if inputs_first else 1, config.rank
+        stacked, (outputs, inputs) = weight.shape[:-2], weight.shape[-2:][::order]
+        experts, (out_axis, in_axis) = weight.axes[:-2], weight.axes[-2:][::order]
+        self.down = normal((*stacked, rank, inputs), (*experts, None, in_axis), (3 * inputs) ** -0.5, rngs)
+        self.up = nnx.Param(jnp.zeros((*stacked, outputs, rank)), axes=(*experts, out_axis, None))
+        self.scale, self.dropout = config.alpha / rank, dropout
+        for half in (self.down, self.up) if hasattr(weight, "of_layers") else ():
             half.set_metadata(stacked_along=weight.stacked_along, of_layers=weight.of_layers)
 
     def __call__(
         self, x: Float[Array, "batch length inputs"], context: Context
     ) -> Float[Array, "batch length outputs"]:
         down, up = (for_matmul(each, x, context) for each in (self.down, self.up))
+        x = self.dropout(x, context) if self.dropout else x
         return project(self.scale * constrain(project(x, down, None), "batch", "length", None), up, None)
 
 

@@ -1,8 +1,10 @@
 """Groups of layers, with the weights of like layers stacked as `[layers, ...]`: scanned, unrolled or pipelined."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from itertools import chain
 from typing import Any
 
@@ -11,13 +13,14 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax.ad_checkpoint import checkpoint_name
-from jaxtyping import Array, Key
+from jaxtyping import Array, Int, Key
 
 from ...configs.model.groups import Group, Run, group_layers, main_group
 from ...sharding.axes import RESIDUAL, Axes, constrain, on_one_device, unstaged
 from ...sharding.pipeline_parallel import run_pipeline
 from ..context import SHARED, TALLY, Auxiliary, ComputeOptions, Context
 from .block import Hidden, Layer
+from .narrow import Scales
 
 # Casts and gathers are always done again, or each device would end up holding every layer's whole weights.
 # A broadcast is larger than what it is made from.
@@ -46,6 +49,18 @@ _SAVED = {
 type MakeBlock = Callable[[nnx.Rngs], Layer]
 type Apply = Callable[[Hidden, Any], tuple[Hidden, Auxiliary]]
 
+_only_place = ContextVar[Array | None]("only_place", default=None)
+
+
+@contextlib.contextmanager
+def building_only(place: Int[Array, ""]) -> Iterator[None]:
+    """A stack that is built meanwhile has just that layer of each run, with the weights that it always gets."""
+    token = _only_place.set(place)
+    try:
+        yield
+    finally:
+        _only_place.reset(token)
+
 
 class Stack(nnx.Module):
     def __init__(
@@ -59,8 +74,9 @@ class Stack(nnx.Module):
             axis = "layers" if group is main_group(self.groups) else "unstaged_layers"
             for run in group.runs:
                 make = make_block[run.kind] if isinstance(make_block, Mapping) else make_block
-                stacked = jax.vmap(functools.partial(_labelled, make, axis, run))(keys[np.array(run.layers)])
-                setattr(self, run.name, stacked)
+                own, place = keys[np.array(run.layers)], _only_place.get()
+                own = own if place is None else jax.lax.dynamic_index_in_dim(own, place)
+                setattr(self, run.name, jax.vmap(functools.partial(_labelled, make, axis, run))(own))
 
     @property
     def blocks(self) -> list[tuple[Run, Any]]:
@@ -152,7 +168,8 @@ def _added(totals: Auxiliary, more: Auxiliary) -> Auxiliary:
 def _narrow(block: Any, dtype: Any) -> Any:
     def cast(param: Any) -> Any:
         matrix = {"embed", "heads", "mlp"} & set(getattr(param, "axes", ()))
-        return jax.tree.map(lambda weight: weight.astype(dtype), param) if matrix else param
+        wide = matrix and param.dtype == jnp.float32 and not isinstance(param, Scales)
+        return jax.tree.map(lambda weight: weight.astype(dtype), param) if wide else param
 
     return jax.tree.map(cast, block, is_leaf=_is_param)
 

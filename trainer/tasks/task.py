@@ -1,7 +1,7 @@
 """What every task implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar, NamedTuple
@@ -13,6 +13,7 @@ from jax.dtypes import canonicalize_dtype
 from jaxtyping import Array, Float, Key
 
 from ...configs import RunConfig
+from ...configs.model.lora import Storage
 from ...corpus import Tokenizer
 from ...corpus.examples import Examples, examples_class
 from ...corpus.tokenizer import ByteTokenizer
@@ -59,10 +60,25 @@ class ExampleInfo:
         return np.random.default_rng([self.training, self.seed or 0, self.number])
 
 
+class FrozenModel(NamedTuple):
+    """A further model of a run. It is stored with the run, which then needs its source no more."""
+
+    source: str
+    """A Hugging Face name or folder, a run, or `RUN/checkpoints/STEP`."""
+    storage: Storage = "bf16"
+
+
+class BoundModel(NamedTuple):
+    model: Any
+    compute: ComputeOptions
+    """For its `Context`: kernels and the pipeline follow its own shape."""
+
+
 class Task(ABC):
     reads: ClassVar[str | type[Examples]] = "pretrain"
     """Whose kind of data: a built-in task's name, or a class that stores records in its own way."""
-    needs_reference: ClassVar[bool] = False
+    needs_reference: bool = False
+    """Of the class, or set by the constructor where the config decides it."""
 
     def __init__(self, config: RunConfig, compute: ComputeOptions) -> None:
         self.config, self.compute = config, compute
@@ -78,6 +94,13 @@ class Task(ABC):
     def with_reference(self, reference: Any, batch: Batch) -> Batch:
         """If `needs_reference`: adds the outputs of `reference`, the model with its initial weights, to the batch."""
         return batch
+
+    def frozen_models(self) -> dict[str, FrozenModel]:
+        return {}
+
+    def with_models(self, models: Mapping[str, BoundModel], batch: Batch) -> Batch:
+        """Adds what `loss` needs of the `frozen_models` to a microbatch. By default they themselves, by name."""
+        return batch | dict(models)
 
     def collate(self, rows: Sequence[Ids], draws: Sequence[ExampleInfo]) -> HostBatch:
         examples = [*map(self.example, rows, draws)]
