@@ -51,9 +51,9 @@ class Figures(NamedTuple):
     peak_mb: float
 
 
-def ours(shape: str, overrides: list[str], cache: str) -> Figures:
+def ours(overrides: list[str], cache: str) -> Figures:
     with tempfile.TemporaryDirectory() as scratch:
-        keys = [*SHAPES[shape], "step.precision=f32", "log.every=1", f"run.dir={scratch}/run", *overrides]
+        keys = ["step.precision=f32", "log.every=1", f"run.dir={scratch}/run", *overrides]
         command = [Path(sys.executable).with_name("meshrun"), "train", *keys]
         environment, start = ON_THE_CPU | {"XDG_CACHE_HOME": cache}, time.monotonic()
         process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment)
@@ -76,7 +76,7 @@ def one_round(shape: str, args: argparse.Namespace) -> tuple[float, dict[str, Fi
     rate = float(subprocess.check_output([sys.executable, "-c", PRODUCT], env=ON_THE_CPU))
     with tempfile.TemporaryDirectory() as cache:
         runs = {"meshrun": [], "meshrun, warm": [], "meshrun, bf16": ["step.precision=bf16"]}
-        figures = {name: ours(shape, [*args.overrides, *keys], cache) for name, keys in runs.items()}
+        figures = {name: ours([*SHAPES[shape], *args.overrides, *keys], cache) for name, keys in runs.items()}
     return rate, figures | {peer: theirs(args.runner, peer, shape) for peer in args.peers}
 
 

@@ -62,10 +62,15 @@ def packed_batch(config, seed=0):
 
 def random_weights(step, seed=0):
     """The trained and the frozen ones, on the host, and so far from their initial values that every one matters."""
-    rng, unit_scale = np.random.default_rng(seed), not step.config.model.family.startswith("gemma")
+    rng = np.random.default_rng(seed)
+    # Some norms store their scale less 1. With scales of 1, Gemma 4 would amplify a weight's last bit a thousandfold.
+    scales = dict.fromkeys(["gemma2", "gemma3", "qwen3_5", "qwen3_5_moe"], 0) | {"gemma4": 0.5}
+    scale = scales.get(step.config.model.family, 1)
 
     def draw(path, like):
-        return np.float32(rng.normal(float(unit_scale and path[-1].key == "scale"), 0.1, like.shape))
+        # A delta net that forgets slowly shows what leaks through its state.
+        means = {"scale": scale, "output_scale": 1, "expert_scale": 1, "log_rate": -3}
+        return np.float32(rng.normal(means.get(path[-1].key, 0), 0.1, like.shape))
 
     return jax.tree.map_with_path(draw, stored_shapes((step.placements.params, step.frozen_placements)))
 

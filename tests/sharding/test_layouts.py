@@ -31,6 +31,31 @@ MODELS = {
     "bert": [],
     "vit": ["model.image_size=8", "model.patch_size=4", "model.labels=[a, b, c]"],
 }
+BALANCED = ["model.layers=4", "model.experts=8", "model.expert_groups=4", "model.groups_per_token=2"]
+LONGROPE = (
+    "{rope_type: longrope, factor: 4, original_max_position_embeddings: 6, "
+    "short_factor: [1, 1, 2, 2], long_factor: [2, 3, 4, 5]}"
+)
+# Those with unlike layers have some outside the pattern that a pipeline divides.
+NEWER = {
+    "qwen3_5": ["model.layers=7", "model.full_attention_layers=[2, 5]", "model.linear_key_heads=2"],
+    "qwen3_5_moe": ["model.layers=5", "model.full_attention_layers=[1, 3]", "model.experts=4"],
+    "gemma4": [
+        *("model.layers=6", "model.sliding_window=6", "model.full_attention_layers=[1, 3, 5]"),
+        *(
+            "model.kv_shared_layers=2",
+            "model.layer_input_dim=4",
+            "model.experts=4",
+            "model.keys_as_values=true",
+        ),
+    ],
+    "deepseek_v3": [*BALANCED, "model.query_rank=12"],
+    "glm4_moe": [*BALANCED, "model.qk_norm=true"],
+    "gpt_oss": ["model.experts=4", "model.sliding_window=6"],
+    "olmo3": GEMMA,
+    "smollm3": ["model.layers_without_rope=[1]"],
+    "phi3": [f"model.rope_scaling={LONGROPE}"],
+}
 QUICK = [
     ("llama", "{data: 2, fsdp: 2, tensor: 2}", "step.microbatches=2"),
     ("llama", "{}", "step={microbatches: 4, remat: offload, scan: true, attention: reference}"),
@@ -45,6 +70,9 @@ MORE = [
     ("qwen3_moe", "{data: 2, expert: 4}", "step={microbatches: 1, remat: attention}"),
     ("bert", "{stage: 3, context: 2}", "step.microbatches=2"),
     ("vit", "{fsdp: 2, context: 2, tensor: 2}", "step={}"),
+    ("qwen3_5", "{stage: 2, context: 2, tensor: 2}", "step.remat=full"),
+    ("deepseek_v3", "{stage: 2, expert: 2, tensor: 2}", "step={}"),
+    ("gpt_oss", "{expert: 2, context: 2, tensor: 2}", "step.scan=true"),
 ]
 AXES = list(MeshConfig.model_fields)
 MIXES = [
@@ -67,13 +95,13 @@ ALL = [
         "step.scan=true",
         marks=pytest.mark.integration if (family, mix) in PAIRS else pytest.mark.slow,
     )
-    for family in MODELS
-    for mix in MIXES
+    for family in MODELS | NEWER
+    for mix in (MIXES if family in MODELS else [("data", "stage"), *MIXES[-3:]])
 ]
 
 
 def model_keys(family):
-    return [f"model.family={family}", "model.layers=3", "model.dropout=0.1", *MODELS[family]]
+    return [f"model.family={family}", "model.layers=3", "model.dropout=0.1", *(MODELS | NEWER)[family]]
 
 
 def on_mesh(mesh, *overrides):
@@ -137,7 +165,7 @@ def test_the_loss_by_chunks_of_the_vocabulary_is_the_same(monkeypatch):
 
 
 def test_every_family_is_covered():
-    assert set(MODELS) == set(FAMILIES)
+    assert set(MODELS | NEWER) == set(FAMILIES)
 
 
 def test_initial_weights_do_not_depend_on_the_mesh():
