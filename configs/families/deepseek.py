@@ -95,6 +95,10 @@ class BalancedExpertsConfig(MixtralConfig):
     def from_hub(cls, hf_config: dict[str, Any]) -> dict[str, Any]:
         for name in _UNUSED:
             hf_config.pop(name, None)
+        if types := hf_config.pop("mlp_layer_types", None):
+            dense = hf_config["first_k_dense_replace"] = types.count("dense")
+            if set(types[dense:]) - {"sparse"}:
+                raise ValueError(f"mlp_layer_types={types!r:.80}")
         return super().from_hub(hf_config)
 
     def to_hub(self) -> dict[str, Any]:

@@ -186,6 +186,9 @@ class Gemma4Config(Gemma3Config):
     @classmethod
     def from_hub(cls, hf_config: dict[str, Any]) -> dict[str, Any]:
         _proportional_as_linear(hf_config)
+        every = hf_config.pop("sliding_window_pattern", None)  # Transformers doesn't read it.
+        if every not in (None, 6) and not hf_config.get("layer_types"):
+            raise ValueError(f"sliding_window_pattern={every} without layer_types")
         if not hf_config.pop("enable_moe_block", False):
             for name in (*_HUB_EXPERTS.values(), "expert_intermediate_size"):
                 hf_config.pop(name, None)

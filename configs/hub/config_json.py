@@ -1,5 +1,7 @@
 """Between a family's keys and Transformers' `config.json`."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from pydantic import ValidationError
@@ -7,7 +9,10 @@ from pydantic import ValidationError
 from ...common.errors import InputError
 from ..families import FAMILIES
 from ..model import MOST_LAYERS, ModelConfig
+from .model_types import RELATIVES, WRAPPERS, text_model
 from .other_keys import check_other_keys
+from .quantization import KEY as QUANTIZATION
+from .quantization import quantization_of
 
 # They change no weight's shape and no published logit, so they are the user's to set on any model.
 TRAINING_KEYS = {
@@ -18,16 +23,19 @@ TRAINING_KEYS = {
 
 def keys_from_hub(hf_config: dict[str, Any], where: str) -> dict[str, Any]:
     """Refuses whatever may make it another model than the family's."""
+    quantization_of(hf_config, where)
+    with _refusing(where):
+        hf_config, of_wrapper = text_model(hf_config)
     families = {family.hub.model_type: family for family in FAMILIES.values()}
     if not (family := families.get(str(hf_config.get("model_type")))):
         raise InputError(
             f"{where}: model_type {hf_config.get('model_type')!r} is not implemented. "
-            f"meshrun reads {', '.join(families)}."
+            f"meshrun reads {', '.join([*families, *WRAPPERS, *RELATIVES])}."
         )
     hub = family.hub
     unread = hub.defaults | hf_config
     unread |= {name: value for alias, name in hub.aliases.items() if (value := unread.pop(alias, None))}
-    try:
+    with _refusing(where):
         for architecture in hf_config.get("architectures") or ():
             # PyTorch's FSDP renames the class that it wraps, and the first Llamas were spelt LLaMA.
             if architecture.removeprefix("FSDP").lower() not in map(str.lower, hub.architectures):
@@ -38,11 +46,20 @@ def keys_from_hub(hf_config: dict[str, Any], where: str) -> dict[str, Any]:
         if isinstance(layers := unread.get("num_hidden_layers"), int | float) and layers > MOST_LAYERS:
             raise ValueError(f"num_hidden_layers={layers}")
         keys = family.from_hub(unread)
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
-        raise InputError(f"{where}: {error} is not implemented. Choose a model without it.") from None
     implied = _validated(family, keys, where).implied_in_hub()
+    # Some tools repeat the text model's keys in the wrapper, where Transformers never looks.
+    unread |= {k: v for k, v in of_wrapper.items() if v and v != (hub.defaults | hf_config).get(k)}
+    unread.pop(QUANTIZATION, None)
     check_other_keys({k: v for k, v in unread.items() if k not in implied or v != implied[k]}, where)
     return keys
+
+
+@contextlib.contextmanager
+def _refusing(where: str) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise InputError(f"{where}: {error} is not implemented. Choose a model without it.") from None
 
 
 def _validated(family: type[ModelConfig], keys: dict[str, Any], where: str) -> ModelConfig:

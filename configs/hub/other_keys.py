@@ -33,7 +33,7 @@ _HARMLESS = re.compile("|".join([_BOOKKEEPING, _GENERATION, _WAYS_TO_COMPUTE, _O
 _MATHEMATICAL = re.compile(
     r"att(n|ention)|rope|rotary|alibi|position|norm|scal(e|ing|ar)|multipl|factor|bias|window|sliding|expert|moe|rout"
     r"|layer|head|embed|emb_|hidden|residual|logit|cap|clip|clamp|quant|compress|spars|prun|decoder|encoder|causal"
-    r"|mlp|ffn|qk|kv|gat(e|ing)|activation|[a-z]+lu\b|mup|lora|adapter|parallel|shar(e|ing)|mask|auto_map|_config$"
+    r"|mlp|ffn|qk|kv|gat(e|ing)|activation|[a-z]+lu\b|mup|lora|adapter|parallel|shar(e|ing)|mask|_config$"
     r"|^(use|no|tie|enable|disable|apply|add)_|(^|_)(act|dim|eps|size|width|depth|rank|alpha|beta|theta)(_|$)",
     re.IGNORECASE,
 )

@@ -8,6 +8,7 @@ from ...common.paths import Path
 from ...common.storage import size_of
 from .files import fetch, read_json
 from .init_from import KEY
+from .quantization import Quantization, quantization_of
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _LONGEST_HEADER = 100 << 20  # The format's own limit.
@@ -29,6 +30,10 @@ def stored_tensors(name: str) -> dict[str, Stored]:
         raise InputError(f"{name}: {INDEX} names {odd[0]!r}, which is not a safetensors file beside it.")
     folder = fetch(name, files, key=KEY)
     return {tensor: stored for file in files for tensor, stored in _header(folder / file).items()}
+
+
+def stored_quantization(name: str) -> Quantization | None:
+    return quantization_of(read_json(fetch(name, ["config.json"], key=KEY) / "config.json", KEY), name)
 
 
 def _header(file: Path) -> dict[str, Stored]:

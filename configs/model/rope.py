@@ -114,6 +114,11 @@ def rope_from_hub(hf_config: dict[str, Any], default_theta: float) -> dict[str, 
 def local_theta_from_hub(hf_config: dict[str, Any]) -> float | None:
     """Where the rotation goes by layer type: leaves that of full attention, and gives the other's base."""
     by_layer_type = dict(hf_config.pop("rope_parameters", None) or {})
+    if kind := by_layer_type.get("rope_type"):
+        # The first releases of Transformers 5 wrote one for all layers, and later ones ignore it.
+        if kind != "default":
+            raise ValueError(f"one rope_parameters of type {kind} for full_attention and sliding_attention")
+        by_layer_type = {"full_attention": by_layer_type, "sliding_attention": by_layer_type}
     hf_config["rope_parameters"] = by_layer_type.pop("full_attention", None)
     local = dict(by_layer_type.pop("sliding_attention", None) or {})
     theta, plain = local.pop("rope_theta", None), {"rope_type": "default", "type": "default"}

@@ -1,5 +1,6 @@
 """DeepSeek-V3 (arXiv:2412.19437), and GLM 4.5 (arXiv:2508.06471), which has its experts."""
 
+from collections.abc import Collection
 from typing import Any
 
 import jax
@@ -18,12 +19,18 @@ from .mixtral import with_experts
 _LATENT_NORM_EPS = 1e-6  # Whatever the config says of the others, as in Transformers.
 
 
+def _prediction_layers(config: BalancedExpertsConfig, names: Collection[str]) -> list[str]:
+    """Those for further tokens follow the others, and only their `eh_proj` tells them apart."""
+    return [f"({name.removesuffix('.eh_proj.weight')})" for name in names if name.endswith(".eh_proj.weight")]
+
+
 class BalancedExperts(Llama):
     names = (
         with_experts(Llama.names)
         .and_in_blocks(LAYER, {"mlp.router.balancing_bias": "mlp.gate.e_score_correction_bias"})
         .and_in_blocks(LAYER, mlp_tensors("mlp.shared", "mlp.shared_experts"))
         .and_in_blocks(LAYER, mlp_tensors("mlp", "mlp"), kind="dense")
+        .without(_prediction_layers)
     )
 
     def make_sublayers(self, config: BalancedExpertsConfig, kind: str, rngs: nnx.Rngs) -> tuple[Mixer, Layer]:
@@ -55,7 +62,7 @@ class DeepseekV3(BalancedExperts):
             "attention.kv_norm": "self_attn.kv_a_layernorm",
             "attention.kv_expansion": "self_attn.kv_b_proj",
         },
-    )
+    ).without("(vision_tower|mm_projector)")
 
     def make_attention(self, config: DeepseekV3Config, rngs: nnx.Rngs) -> Any:
         specs = self.attention_specs(config)

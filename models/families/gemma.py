@@ -53,6 +53,7 @@ class Gemma2(Llama):
 
 class Gemma3(Gemma2):
     config_class = Gemma3Config
+    names = Gemma2.names.without("(vision_tower|multi_modal_projector)")
 
     def attention_spec(self, config: Gemma3Config, window: int | None) -> AttentionSpec:  # pyright: ignore[reportIncompatibleMethodOverride]
         spec = super().attention_spec(config, window)

@@ -21,29 +21,40 @@ from .llama import LAYER
 from .mixtral import fused_expert_tensors
 
 
+def _unused_keys_and_values(config: Gemma4Config, names: Any) -> list[str]:
+    sharing = range(config.layers - config.kv_shared_layers, config.layers)
+    return [rf"layers\.{layer}\.(self_attn\.[kv]_(?:proj|norm))" for layer in sharing]
+
+
 class Gemma4(Gemma2):
     config_class = Gemma4Config
-    names = Gemma2.names.and_outside(
-        {
-            "layer_inputs.table": "model.embed_tokens_per_layer",
-            "layer_inputs.projection": "model.per_layer_model_projection",
-            "layer_inputs.norm": "model.per_layer_projection_norm",
-        }
-    ).and_in_blocks(
-        LAYER,
-        {
-            "output_scale": "layer_scalar",
-            "layer_input.gate": "per_layer_input_gate",
-            "layer_input.out": "per_layer_projection",
-            "layer_input.norm": "post_per_layer_input_norm",
-            "experts.router": "router.proj",
-            "experts.router.expert_scale": "router.per_expert_scale",
-            "experts.router_norm.scale": "router.scale",
-            "experts.in_norm": "pre_feedforward_layernorm_2",
-            "experts.out_norm": "post_feedforward_layernorm_2",
-            "experts.mlp_norm": "post_feedforward_layernorm_1",
-            **fused_expert_tensors("experts", ours="experts"),
-        },
+    names = (
+        Gemma2.names.and_outside(
+            {
+                "layer_inputs.table": "model.embed_tokens_per_layer",
+                "layer_inputs.projection": "model.per_layer_model_projection",
+                "layer_inputs.norm": "model.per_layer_projection_norm",
+            }
+        )
+        .and_in_blocks(
+            LAYER,
+            {
+                "output_scale": "layer_scalar",
+                "layer_input.gate": "per_layer_input_gate",
+                "layer_input.out": "per_layer_projection",
+                "layer_input.norm": "post_per_layer_input_norm",
+                "experts.router": "router.proj",
+                "experts.router.expert_scale": "router.per_expert_scale",
+                "experts.router_norm.scale": "router.scale",
+                "experts.in_norm": "pre_feedforward_layernorm_2",
+                "experts.out_norm": "post_feedforward_layernorm_2",
+                "experts.mlp_norm": "post_feedforward_layernorm_1",
+                **fused_expert_tensors("experts", ours="experts"),
+            },
+        )
+        .without(
+            "(vision_tower|audio_tower|embed_vision|embed_audio|vision_embedder)", _unused_keys_and_values
+        )
     )
 
     def __init__(self, config: Gemma4Config, *, rngs: nnx.Rngs) -> None:

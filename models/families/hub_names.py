@@ -1,7 +1,7 @@
 """How a family states, once for both directions, which of Hugging Face's tensors hold which of our weights."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ class Tensor(NamedTuple):
 
 
 type Tensors = dict[str, str | Tensor]
+type Patterns = Callable[[Any, Collection[str]], Iterable[str]]
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,9 @@ class Names:
     """Tensors that, where we have no use for them, must repeat another."""
     alternatives: Tensors = field(default_factory=dict)
     """Another way in which files may hold some of the weights."""
+    left_out: tuple[str | Patterns, ...] = ()
+    """Modules that published files have beside the model, as regular expressions for what follows the prefix,
+    or as functions that make those from the config and the files' names. The first group names them to the user."""
 
     def and_outside(self, tensors: Tensors) -> "Names":
         return replace(self, tensors={**self.tensors, **tensors})
@@ -45,6 +49,9 @@ class Names:
 
     def or_in_blocks(self, prefix: str, tensors: Tensors) -> "Names":
         return replace(self, alternatives={**self.alternatives, **in_blocks(prefix, tensors)})
+
+    def without(self, *modules: str | Patterns) -> "Names":
+        return replace(self, left_out=(*self.left_out, *modules))
 
     def find(self, path: str) -> Tensor:
         own, common = (
@@ -64,6 +71,13 @@ class Names:
         old = name.replace("LayerNorm.weight", "LayerNorm.gamma").replace("LayerNorm.bias", "LayerNorm.beta")
         for each in (name, old):
             yield from (each, each.removeprefix(self.prefix))
+
+
+def unwrapped(name: str) -> str:
+    """A tensor of a multimodal model by the name that it has in the text model alone."""
+    return re.sub(r"^(model\.)?(language_model\.(model\.)?)+", "model.", name).replace(
+        "model.lm_head", "lm_head"
+    )
 
 
 def in_blocks(prefix: str, tensors: Tensors, kind: str = "block") -> dict[str, str | Tensor]:

@@ -35,7 +35,7 @@ class Qwen3_5(Llama):
             "conv1d.weight", *(f"{each}_taps" for each in _MIXED), shape=lambda _, rows, taps: (rows, 1, taps)
         ),
         kind="linear",
-    )
+    ).without("(visual|mtp)")
 
     def make_sublayers(self, config: Qwen3_5Config, kind: str, rngs: nnx.Rngs) -> tuple[Mixer, Layer]:
         make_attention = self.make_linear_attention if kind == "linear" else self.make_attention

@@ -1,25 +1,26 @@
 """Safetensors onto a mesh. Files are mapped, so a host touches only what its own devices hold."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from flax.traverse_util import unflatten_dict
 from jaxtyping import PyTree
 
 from ...common.errors import InputError
-from ...common.paths import is_remote
-from ...configs.hub.weight_files import Stored, stored_tensors
+from ...configs.hub.weight_files import Stored, stored_quantization, stored_tensors
 from ..definition import ModelDef
+from ..families.hub_names import unwrapped
 from ..trees import Params, TreePath, flat
+from .quantized import FLOATS, Quantized, mapped, with_scales
 from .tensors import HubTensor, hub_tensors
 
-_TYPES = {"F32": np.float32, "F16": np.float16, "BF16": jnp.bfloat16}
 # Not weights: Transformers derives these from the config too.
 _BUFFERS = re.compile(r".*(\.attn\.(masked_)?bias|\.rotary_emb\.inv_freq|\.?position_ids)")
+# Activations and the cache are not quantised here.
+_ACTIVATION_SCALES = r".*[._]((?:input|activation|output|kv?|v)_scale)$"
 _ROWS_COMPARED = 64
 
 
@@ -27,7 +28,9 @@ class HubWeights:
     """Every tensor of the files is matched with one of our weights, refused, or named in `left_out`."""
 
     def __init__(self, name: str, definition: ModelDef, wanted: Callable[[TreePath], bool]) -> None:
-        self._name, self._stored, self._names = name, stored_tensors(name), definition.names
+        self._name, self._names, quantization = name, definition.names, stored_quantization(name)
+        self._stored = with_scales(stored_tensors(name), quantization)
+        self._spellings = {unwrapped(each): each for each in self._stored}
         paths = [*filter(wanted, flat(definition.shapes))]
         ways = [self._names, self._names.and_outside(self._names.alternatives)]
         tensors = min(
@@ -42,21 +45,41 @@ class HubWeights:
         """For each weight that the files have, how many of its dimensions a `place` indexes."""
         used = {self._spelt(tensor.name) for tensor in tensors}
         unused = sorted(each for each in self._stored.keys() - used if not _BUFFERS.fullmatch(each))
-        self.left_out = [each for each in unused if not self._repeats_another(each)]
-        if unknown := [each for each in self.left_out if not each.startswith(self._names.heads)]:
-            raise InputError(
-                f"{name}: the tensor {unknown[0]} is not implemented. Choose a model without it."
-            )
+        bare = {each: unwrapped(each).removeprefix(self._names.prefix) for each in unused}
+        patterns = [_ACTIVATION_SCALES] if quantization else []
+        for each in self._names.left_out:
+            modules = [each] if isinstance(each, str) else each(definition.config, bare.values())
+            patterns += [rf"{module}\." for module in modules]
+        self.left_out = self._summary(
+            {k: v for k, v in bare.items() if not self._repeats_another(k)}, patterns
+        )
 
     def read(self, like: PyTree[jax.ShapeDtypeStruct]) -> Params:
         """Those of the weights that the files have."""
         found = {path: self._read(path, one) for path, one in flat(like).items() if path in self._sources}
         return unflatten_dict(found)
 
-    def part(self, path: TreePath, place: tuple[int, ...]) -> np.ndarray:
-        """In the file's type, and without the rows that pad the vocabulary. Where it can be, it is only mapped."""
+    def part(self, path: TreePath, place: tuple[int, ...], index: tuple[slice, ...] = ()) -> np.ndarray:
+        """Without the rows that pad the vocabulary. Where it can be, it is only mapped, in the file's type.
+        Of a quantised tensor, only this part's `index` is decoded."""
         tensor = self._sources[path][place]
-        return tensor.split(_mapped(self._stored[self._spelt(tensor.name)]))[tensor.paths.index(path)]
+        stored, number = self._stored[self._spelt(tensor.name)], tensor.paths.index(path)
+        if isinstance(stored, Stored):
+            return tensor.split(mapped(stored))[number][index]
+        return _decoded_part(stored, tensor, number, index)
+
+    def _summary(self, unused: dict[str, str], patterns: list[str]) -> list[str]:
+        heads, modules = [], Counter[str]()
+        for name, bare in unused.items():
+            if name.startswith(self._names.heads):
+                heads.append(name)
+            elif match := next(filter(None, (re.match(each, bare) for each in patterns)), None):
+                modules[match[1]] += 1
+            else:
+                raise InputError(
+                    f"{self._name}: the tensor {name} is not implemented. Choose a model without it."
+                )
+        return [*heads, *(f"{module} ({count:,})" for module, count in modules.items())]
 
     def _has(self, tensor: HubTensor) -> bool:
         if not (spelt := self._spelt(tensor.name)):
@@ -66,9 +89,10 @@ class HubWeights:
                 f"{self._name} lacks the tensor {tensor.name}. Download it again, or check config.json."
             )
         stored = self._stored[spelt]
-        if stored.dtype not in _TYPES:
+        if isinstance(stored, Stored) and stored.dtype not in FLOATS:
             raise InputError(
-                f"{self._name}: {spelt} is {stored.dtype}. Choose a model that is not quantised."
+                f"{self._name}: {spelt} is {stored.dtype}, and has no scales in a format that is implemented. "
+                "Choose the model's unquantised, FP8 or MXFP4 release."
             )
         if stored.shape != tensor.shape:
             raise InputError(
@@ -78,12 +102,12 @@ class HubWeights:
         return True
 
     def _spelt(self, name: str) -> str:
-        return next((each for each in self._names.spellings(name) if each in self._stored), "")
+        return next(filter(None, map(self._spellings.get, self._names.spellings(name))), "")
 
     def _repeats_another(self, name: str) -> bool:
-        if not (original := self._spelt(self._names.copies.get(name, ""))):
+        if not (original := self._spelt(self._names.copies.get(unwrapped(name), ""))):
             return False
-        first, second = (_mapped(self._stored[each])[:_ROWS_COMPARED] for each in (name, original))
+        first, second = (_first_rows(self._stored[each]) for each in (name, original))
         if not np.array_equal(first, second):
             raise InputError(
                 f"{self._name}: {name} differs from {original}, though config.json ties them. "
@@ -99,18 +123,34 @@ class HubWeights:
             block = np.zeros([len(each) for each in ranges], np.float32)  # Padding rows stay zero.
             for local in np.ndindex(block.shape[:stacked]):
                 place = tuple(each[n] for each, n in zip(ranges, local, strict=False))
-                part = self.part(path, place)[(index or ())[stacked:]]
+                part = self.part(path, place, (index or ())[stacked:])
                 block[local][: len(part)] = part
             return block
 
         return jax.make_array_from_callback(like.shape, like.sharding, shard)
 
 
-def _mapped(stored: Stored) -> np.ndarray:
-    if not is_remote(stored.file):
-        return np.memmap(stored.file, _TYPES[stored.dtype], "r", stored.start, stored.shape)
-    with stored.file.open("rb") as file:
-        file.seek(stored.start)
-        return np.frombuffer(file.read(stored.stop - stored.start), _TYPES[stored.dtype]).reshape(
-            stored.shape
-        )
+def _first_rows(stored: Stored | Quantized) -> np.ndarray:
+    if isinstance(stored, Stored):
+        return mapped(stored)[:_ROWS_COMPARED]
+    rows, *others = map(range, stored.shape)
+    return stored.decode([rows[:_ROWS_COMPARED], *others])
+
+
+def _decoded_part(stored: Quantized, tensor: HubTensor, number: int, index: tuple[slice, ...]) -> np.ndarray:
+    """What `tensor.split` would make of the whole, from the elements that it would keep."""
+    layout, shapes, box = tensor.layout, tensor.part_shapes, [*map(range, stored.shape)]
+    if layout.shape:
+        return tensor.split(stored.decode(box))[number][index]
+    axes = [*range(len(box))]  # The file's for each of ours, and also the reverse.
+    if layout.transposed:
+        axes[-2:] = axes[:-3:-1]
+    if layout.interleaved:
+        own = slice(number, None, len(shapes))
+    else:
+        sizes = [shape[axes[layout.axis]] for shape in shapes]
+        own = slice(sum(sizes[:number]), sum(sizes[: number + 1]))
+    box[layout.axis] = box[layout.axis][own]
+    for axis, wanted in zip(axes, index, strict=False):
+        box[axis] = box[axis][wanted]
+    return stored.decode(box).transpose(axes)
