@@ -9,6 +9,7 @@ from .llama import HUB_FIXED, every_nth, full_layers
 from .mixtral import MixtralConfig
 
 _YARN = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
+_YARN |= {"beta_fast": 32.0, "beta_slow": 1.0}
 
 
 class GptOssConfig(MixtralConfig):

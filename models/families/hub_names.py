@@ -75,9 +75,10 @@ class Names:
 
 def unwrapped(name: str) -> str:
     """A tensor of a multimodal model by the name that it has in the text model alone."""
-    return re.sub(r"^(model\.)?(language_model\.(model\.)?)+", "model.", name).replace(
-        "model.lm_head", "lm_head"
-    )
+    if not (wrapper := re.match(r"(model\.)?(language_model\.(model\.)?)+", name)):
+        return name
+    inner = re.sub(r"^blocks\.", "layers.", name[wrapper.end() :])  # As Transformers 5 saves Kimi K2.5.
+    return inner if inner.startswith("lm_head.") else f"model.{inner}"
 
 
 def in_blocks(prefix: str, tensors: Tensors, kind: str = "block") -> dict[str, str | Tensor]:
