@@ -43,8 +43,9 @@ def keys_from_hub(hf_config: dict[str, Any], where: str) -> dict[str, Any]:
         for key, values in hub.fixed.items():
             if (value := unread.pop(key, None)) is not None and value not in values:
                 raise ValueError(f"{key}={value!r}")
-        if isinstance(layers := unread.get("num_hidden_layers"), int | float) and layers > MOST_LAYERS:
-            raise ValueError(f"num_hidden_layers={layers}")
+        # Families count through their layers before anything is validated.
+        if not isinstance(layers := unread.get("num_hidden_layers", 1), int) or layers > MOST_LAYERS:
+            raise ValueError(f"num_hidden_layers={layers!r}")
         keys = family.from_hub(unread)
     implied = _validated(family, keys, where).implied_in_hub()
     # Some tools repeat the text model's keys in the wrapper, where Transformers never looks.

@@ -93,6 +93,7 @@ def test_a_strangers_note_is_named_once(capsys):
         ("vit", "image_size", [32, 64]),
         ("llama", "intermediate_size", "wide"),
         ("llama", "rms_norm_eps", None),
+        ("gemma3_text", "num_hidden_layers", "2"),
     ],
 )
 def test_a_key_that_may_change_the_mathematics_is_refused_by_its_own_name(model_type, key, value):
