@@ -35,7 +35,8 @@ class ModelDef:
 
     def __init__(self, config: ModelConfig, storage: Storage = "f32") -> None:
         """`storage` is for a model that is frozen as a whole. Adapters state that of their base."""
-        self.config, self.storage = config, config.lora.base if config.lora else storage
+        self.config = config
+        self.storage: Storage = config.lora.base if config.lora else storage
         model = jax.eval_shape(lambda: self._build(jax.random.key(0)))
         variables = nnx.state(model)
         self._variables: dict[TreePath, Any] = dict(nnx.to_flat_state(variables))

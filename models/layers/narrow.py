@@ -1,4 +1,8 @@
-"""Frozen matrices in 8 or 4 bits. Each block of 64 along the last axis is scaled by its largest magnitude."""
+"""Frozen matrices in 8 or 4 bits. Each block of 64 along the last axis is scaled by its largest magnitude.
+
+Zeros fill up a row's last block. In nf4 the high nibbles of a block's 32 bytes hold its first half, and the low
+ones its second: XLA vectorises that, and not neighbours in one byte.
+"""
 
 import functools
 import itertools
@@ -50,37 +54,38 @@ class Quantised(nnx.Module):
 def narrowed(weight: Float[Array, "*rows width"], storage: Storage) -> Held:
     if storage in ("f32", "bf16"):
         return weight.astype(jnp.float32 if storage == "f32" else jnp.bfloat16)
-    weight = weight.astype(jnp.float32)
-    scales = jnp.abs(_in_groups(weight, BLOCK)).max(-1)
-    each = _for_each_weight(jnp.where(scales > 0, scales, 1), weight.shape[-1])
+    rows, width = weight.shape[:-1], weight.shape[-1]
+    filled = jnp.pad(weight.astype(jnp.float32), [(0, 0)] * len(rows) + [(0, -width % BLOCK)])
+    blocks = filled.reshape(*rows, -1, BLOCK)
+    scales = jnp.abs(blocks).max(-1)
+    each = jnp.where(scales > 0, scales, 1)[..., None]
     if storage == "int8":
-        # The compiler may divide by a reciprocal on one mesh only. The product then settles the rounding.
-        low = jnp.floor(weight / each * 127)
-        return {"codes": (low + (weight > (low + 0.5) / 127 * each)).astype(jnp.int8), "scales": scales}
-    above = (weight > (low + high) / 2 * each for low, high in itertools.pairwise(NF4))
-    pairs = _in_groups(functools.reduce(jnp.add, above, jnp.uint8(0)), 2)
-    return {"codes": pairs[..., 0] << 4 | pairs[..., 1], "scales": scales}
+        # The compiler may divide by a reciprocal on one mesh only, so a product settles the rounding.
+        low = jnp.floor(blocks / each * 127)
+        codes = (low + (blocks > (low + 0.5) / 127 * each)).astype(jnp.int8)
+    else:
+        above = (blocks > (low + high) / 2 * each for low, high in itertools.pairwise(NF4))
+        first, second = jnp.split(functools.reduce(jnp.add, above, jnp.uint8(0)), 2, -1)
+        codes = first << 4 | second
+    return {"codes": codes.reshape(*rows, -1), "scales": scales}
 
 
 def widened(held: Held, width: int) -> Float[Array, "*rows width"]:
     """In float32, of a layer's weight or a stack's. `width` is that of the weight's last axis."""
     if not isinstance(held, dict):
         return held.astype(jnp.float32)
-    codes, scales = held["codes"], held["scales"]
+    codes, scales = held["codes"].reshape(*held["scales"].shape, 1, -1), held["scales"][..., None, None]
     if codes.dtype == jnp.int8:
-        return codes.astype(jnp.float32) * _for_each_weight(scales * (1 / 127), width)
-    nibbles = (codes[..., None] >> jnp.array([4, 0], jnp.uint8)).reshape(*codes.shape[:-1], -1)[..., :width]
-    # A choice for each bit fuses on every chip, where a TPU would run a gather element by element.
-    values: list[Any] = [*map(jnp.float32, NF4)]
+        blocks = codes.astype(jnp.float32) * (scales * (1 / 127))
+    else:
+        blocks = _scaled_levels(codes >> jnp.array([[4], [0]], jnp.uint8), scales)
+    return blocks.reshape(*blocks.shape[:-3], -1)[..., :width]
+
+
+def _scaled_levels(nibbles: Array, scales: Array) -> Array:
+    """A choice for each bit fuses on every chip, where a TPU would run a gather element by element."""
+    # Scaled first: `scan` would hoist bare levels out of its loop, each as large as the matrix.
+    values = [level * scales for level in NF4]
     for bit in (1, 2, 4, 8):
         values = [jnp.where(nibbles & bit, high, low) for low, high in itertools.batched(values, 2)]
-    return values[0] * _for_each_weight(scales, width)
-
-
-def _in_groups(x: Array, size: int) -> Array:
-    filled = jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % size)])
-    return filled.reshape(*x.shape[:-1], -1, size)
-
-
-def _for_each_weight(scales: Float[Array, "*rows blocks"], width: int) -> Float[Array, "*rows width"]:
-    return jnp.repeat(scales, BLOCK, -1)[..., :width]
+    return values[0]
