@@ -83,34 +83,35 @@ class _Held(NamedTuple):
     """From its forward pass to its backward one."""
     working: float
     """During the backward one."""
-    residuals: float
-    """What it would save with no remat around it."""
+    gathered: float
+    """Weights and their gradients, beside that."""
 
 
 def _activations(work: Work, choice: Choice, gradients: float) -> float:
     mesh, pipeline = choice.mesh, choice.pipeline
     tokens = choice.tokens(work) / choice.parts
-    main = {layer: _held_by(layer, work, choice, tokens, choice.gathers) for layer in work.main}
-    kept = total(work.main, lambda layer: main[layer].saved)
-    working = max(each.working for each in main.values())
+    main = [(n, _held_by(layer, work, choice, tokens, choice.gathers)) for layer, n in work.main.items()]
+    kept, gathered = sum(n * held.saved for n, held in main), max(held.gathered for _, held in main)
+    # The layers of a repeat are recomputed together: a pipeline says so, and elsewhere the compiler chooses to.
+    working, period = (
+        sum(n * held.working for n, held in main) / work.repeats,
+        work.main.total() // work.repeats,
+    )
     if pipeline:
         stream = tokens * work.bytes * work.stream / mesh.tensor
-        repeat = kept / work.repeats
-        if (period := work.main.total() // work.repeats) > 1:  # A whole repeat is recomputed at once.
-            repeat -= (period - 1) * stream * (choice.remat != "offload")
-            working += total(work.main, lambda layer: main[layer].residuals) / work.repeats
+        repeat = max(kept / work.repeats - (period - 1) * stream, 0)
+        gathered *= (period + 1) / 2
         # Every forward pass comes before the first backward one, and the head sees all rows at once.
-        kept = (
-            pipeline.ticks * (pipeline.depth * repeat + 2 * stream) + 2 * choice.parts * stream * mesh.tensor
-        )
+        kept = pipeline.ticks * (pipeline.depth * repeat + 2 * stream)
+        kept += 2 * choice.parts * stream * mesh.tensor
         tokens *= choice.parts
-    # Outside a pipeline, the stages share the rows.
-    for layer, count in work.others.items():
-        other = _held_by(layer, work, choice, tokens / mesh.stage, choice.gathers or bool(pipeline))
-        kept, working = kept + count * other.saved, max(working, other.working)
-    kept += 2 * work.bytes * tokens * work.layer_inputs
+    largest = working + gathered
+    for layer, n in work.others.items():  # Outside a pipeline, the stages share the rows.
+        held = _held_by(layer, work, choice, tokens / mesh.stage, choice.gathers or bool(pipeline))
+        kept, largest = kept + n * held.saved, max(largest, held.working + held.gathered)
+    kept += 2 * work.bytes * tokens * work.layer_inputs  # With their gradient.
     fresh = gradients if choice.parts == 1 else 0
-    return kept + max(working, _loss(work, choice, tokens) - fresh)
+    return kept + max(largest, _loss(work, choice, tokens) - fresh, _layer_table(work, choice))
 
 
 def _held_by(layer: Layer, work: Work, choice: Choice, tokens: float, gathers: bool) -> _Held:
@@ -146,7 +147,20 @@ def _held_by(layer: Layer, work: Work, choice: Choice, tokens: float, gathers: b
     # have a gradient of their own.
     weights = choice.gathered_weights(layer) * work.weight_bytes * gathers
     later = layer.expert_weights * work.weight_bytes / mesh.expert / mesh.tensor if mesh.expert > 1 else 0
-    return _Held(saved, working + 2 * weights + later, matmuls + weights)
+    return _Held(saved, working, 2 * weights + later)
+
+
+def _layer_table(work: Work, choice: Choice) -> float:
+    """As much of it as is gathered at once, with that part's gradient."""
+    shards = choice.mesh.tensor * choice.mesh.stage
+    gathered = (
+        min(work.layer_table / shards, _most_gathered(work.chip)) if choice.weight_shards > shards else 0
+    )
+    return (work.bytes if work.model.lora else 6) * gathered
+
+
+def _most_gathered(chip: Chip) -> int:
+    return most_gathered_weights(chip.need("memory_gib") / chip.devices)
 
 
 def _loss(work: Work, choice: Choice, tokens: float) -> float:
@@ -154,7 +168,7 @@ def _loss(work: Work, choice: Choice, tokens: float) -> float:
     head, chip = work.model.outer_weights_used / shards, work.chip
     vocab = head / work.stream
     logits = 6 * min(tokens * vocab, chunk_logits("tpu" if chip.torus else "gpu", vocab))
-    if choice.weight_shards > shards and head > most_gathered_weights(chip.need("memory_gib") / chip.devices):
+    if choice.weight_shards > shards and head > _most_gathered(chip):
         return logits + 8 * tokens * work.stream
     gradient_bytes = 0 if work.model.lora else 4
     return logits + (gradient_bytes + work.bytes) * head + 3 * work.bytes * tokens * work.stream

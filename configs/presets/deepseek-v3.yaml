@@ -20,7 +20,7 @@ model:
   vocab_size: 129280
   norm_eps: 1e-6
   init_std: 0.006
-data: {tokenizer: deepseek-ai/DeepSeek-V3, seq_len: 4096, batch_size: 3072}
+data: {tokenizer: deepseek-ai/DeepSeek-V3, seq_len: 4096, batch_size: 2048}
 optimizer: {lr: 2.2e-4, warmup_steps: 2000}
 step: {remat: full}
 mesh: auto
