@@ -80,7 +80,7 @@ def from_files(files: HubWeights, shapes: Layer, layer: int) -> Layer:
             block = np.zeros([*map(len, ranges)], np.float32)  # Padding rows stay zero.
             for local in np.ndindex(block.shape[:stacked]):
                 place = (layer, *(each[n] for each, n in zip(ranges[1:], local[1:], strict=False)))
-                part = files.part(path, place[:stacked])[(index or ())[stacked:]]
+                part = files.part(path, place[:stacked], (index or ())[stacked:])
                 block[local][: len(part)] = part
             return block
 
