@@ -12,8 +12,8 @@ import jax
 import numpy as np
 
 from meshrun.configs import load_config
-from meshrun.inference.load import load_weights, model_here
 from meshrun.inference.source import open_model
+from meshrun.inference.weights import load_weights, model_here
 from meshrun.models.layers.routers import BalancingBias
 from meshrun.trainer import train
 from meshrun.trainer.objective import Objective

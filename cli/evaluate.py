@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
     with hosts.leader_first("data"):
         corpus = open_eval(config, tokenizer, info and seen_by(info, config))
 
-    from ..inference.load import load_weights, model_here
+    from ..inference.weights import load_weights, model_here
     from ..trainer.evaluate import evaluate
     from ..trainer.objective import Objective
 

@@ -1,1 +1,5 @@
-"""A trained model: loading, generating and exporting. Importing this package does not import JAX."""
+"""A trained model: generating, scoring and exporting. Importing this package does not import JAX."""
+
+from .loading import load
+
+__all__ = ["load"]

@@ -22,7 +22,7 @@ from ..models.definition import ModelDef
 from ..models.hub.write import Tensors, adapter_config, adapter_tensors, model_tensors
 from ..models.sharded import ShardedModel
 from ..runtime.console import say
-from .load import model_here, published
+from .weights import model_here, published
 
 SHARD_BYTES = 2 << 30
 _METADATA = {"format": "pt"}

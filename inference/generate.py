@@ -1,112 +1,161 @@
-"""Generating text, a token at a time, with a KV cache."""
+"""Continuous batching: any number of prompts go through a few rows, and a finished row's place goes to the next.
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+Every host runs this with the same requests, and so takes the same turns.
+"""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, Key
 
-from ..common.errors import InputError
-from ..models.context import Context, KVCache
-from ..models.sharded import ShardedModel
+from ..models.kernels.attention.cached import SLOTS_IN_A_BLOCK
 from ..models.trees import Params
+from .decoding import Decoding, Rows
+from .requests import Request
+from .sampler import Sampler
+from .served import ServedModel, power_of_two
+
+# Beyond so many rows on a device, a step gets slower in proportion.
+_MOST_ROWS = {"cpu": 64, "gpu": 256, "tpu": 256}
+# The tokens of a prompt that are read at once, if most prompts are short and if not.
+_CHUNKS = {"cpu": (16, 64), "gpu": (64, 256), "tpu": (64, 256)}
+_ROWS_FOR_EACH_PREFILL = 8
 
 
-@dataclass(frozen=True)
-class Sampler:
-    temperature: float = 1.0
-    top_k: int | None = None
-    top_p: float = 1.0
+class Generator:
+    def __init__(self, served: ServedModel) -> None:
+        self.served, self._programs = served, dict[tuple[int, int], Decoding]()
+        self._platform = served.model.compute.platform
 
-    def __call__(self, key: Key[Array, ""], logits: Float[Array, " vocab"]) -> Int[Array, ""]:
-        if self.temperature == 0:
-            return logits.argmax()
-        if self.top_k is None and self.top_p == 1:
-            return jax.random.categorical(key, logits / self.temperature)
-        best, vocab_ids = jax.lax.top_k(
-            logits / self.temperature, min(self.top_k or len(logits), len(logits))
+    def generate(
+        self,
+        weights: Params,
+        requests: Sequence[Request],
+        sampler: Sampler,
+        stop_ids: Sequence[int],
+        seed: Sequence[int],
+        on_tokens: Callable[[Request], object] = lambda _: None,
+    ) -> None:
+        """Fills in the requests. `on_tokens` sees each as it grows, and may cut and finish it.
+
+        `weights` are as `served.prepare` gives them, and `seed` is any numbers of 32 bits.
+        """
+        by_slots = defaultdict(list)
+        for request in requests:
+            if request.most:
+                by_slots[self._slots(request)].append(request)
+            else:
+                request.finish = "length"
+                on_tokens(request)
+        # A few shorter ones join the longer ones, which spares a program and a half-empty batch.
+        for slots, longer in zip(sizes := sorted(by_slots), sizes[1:], strict=False):
+            if len(by_slots[slots]) + len(by_slots[longer]) <= self._most_rows(longer):
+                by_slots[longer] += by_slots.pop(slots)
+        for slots, group in by_slots.items():
+            batch = _Batch(self.served, self._program(len(group), slots), weights, group)
+            for request in batch.run(sampler, stop_ids, seed):
+                on_tokens(request)
+
+    def _slots(self, request: Request) -> int:
+        needed = min(len(request.prompt) + request.most, self.served.reach)
+        return power_of_two(max(needed, 2 * SLOTS_IN_A_BLOCK.get(self._platform, 256)))
+
+    def _most_rows(self, slots: int) -> int:
+        """On each shard of the batch."""
+        fitting = max(self.served.rows_that_fit(slots), 1)
+        return min(2 ** int(math.log2(fitting)), _MOST_ROWS.get(self._platform, 256)) * self.served.shards
+
+    def _program(self, requests: int, slots: int) -> Decoding:
+        shards = self.served.shards
+        shape = min(power_of_two(-(-requests // shards)) * shards, self._most_rows(slots)), slots
+        if shape not in self._programs:
+            self._programs[shape] = Decoding(self.served, *shape)
+        return self._programs[shape]
+
+
+class _Batch:
+    def __init__(
+        self, served: ServedModel, program: Decoding, weights: Params, requests: list[Request]
+    ) -> None:
+        self._served, self._program, self._weights, self._memory = served, program, weights, program.empty()
+        # Prompts that are read together should be of like length, and equal ones are read once.
+        self._waiting = deque(sorted(requests, key=lambda each: (-len(each.prompt), each.prompt)))
+        self._running: dict[int, Request] = {}
+        self._rows = Rows(
+            np.zeros((program.rows, program.slots), np.int32), *np.zeros((4, program.rows), np.int32)
+        )  # pyright: ignore[reportArgumentType]
+        self._together = max(program.rows // served.shards // _ROWS_FOR_EACH_PREFILL, 1) * served.shards
+        short, long = _CHUNKS.get(served.model.compute.platform, _CHUNKS["gpu"])
+        is_short = np.mean([len(each.prompt) for each in requests]) <= long
+        self._chunk = (short if is_short else long) if served.has_cache else program.slots
+
+    def run(self, sampler: Sampler, stop_ids: Sequence[int], seed: Sequence[int]) -> Iterator[Request]:
+        while self._waiting or self._running:
+            while self._waiting and len(self._running) < self._fewest_busy:
+                self._admit()
+            arguments = np.uint32(seed), np.int32(stop_ids), np.int32(self._fewest_busy)
+            self._memory, *results = self._program.decode(
+                self._weights, self._memory, sampler, self._rows, *arguments
+            )
+            tokens, logprobs = jax.device_get(results)
+            for row, request in list(self._running.items()):
+                new = tokens[row] >= 0
+                self._extend(row, request, tokens[row, new].tolist(), logprobs[row, new].tolist(), stop_ids)
+                yield request
+                if request.finish or self._rows.filled[row] == self._rows.stop[row]:
+                    self._rows.stop[row] = self._rows.filled[row] = 0
+                    del self._running[row]
+                    self._waiting.extendleft([] if request.finish else [request])
+
+    @property
+    def _fewest_busy(self) -> int:
+        """With fewer busy rows, it is time to read more prompts, or all is done."""
+        return self._program.rows - min(self._together, len(self._waiting)) + 1 if self._waiting else 1
+
+    def _admit(self) -> None:
+        rows, prompts, moves = self._rows, list[list[int]](), []
+        for row in (row for row in range(self._program.rows) if row not in self._running):
+            if not self._waiting:
+                break
+            known, stop = self._window(self._waiting[0])
+            if known not in prompts[-1:]:
+                if len(prompts) == self._together:
+                    break
+                prompts.append(known)
+            self._running[row] = request = self._waiting.popleft()
+            rows.tokens[row, : len(known)], rows.filled[row], rows.stop[row] = known, len(known), stop
+            rows.number[row], rows.drawn[row] = request.number, len(request.tokens)
+            moves.append((len(prompts) - 1, row))
+        prompts += [[]] * (self._together - len(prompts))
+        padded = np.int32([each + [0] * (self._program.slots - len(each)) for each in prompts])
+        moves += [(-1, -1)] * (self._program.rows - len(moves))
+        lengths = np.int32([*map(len, prompts)])
+        self._memory = self._program.prefill(
+            self._weights, self._memory, self._chunk, padded, lengths, np.int32(moves)
         )
-        shares = jax.nn.softmax(best)
-        likelier = shares.cumsum() - shares
-        return vocab_ids[jax.random.categorical(key, jnp.where(likelier < self.top_p, best, -jnp.inf))]
 
+    def _window(self, request: Request) -> tuple[list[int], int]:
+        """What the model reads of the text so far, and the length at which that has to be read anew.
 
-def generate(
-    sharded: ShardedModel,
-    params: Params,
-    prompt: Int[np.ndarray, " tokens"],
-    most: int,
-    sampler: Sampler,
-    stop_ids: Sequence[int],
-    seed: int = 0,
-) -> list[int]:
-    """At most `most` tokens that follow the prompt, up to but without one that stops it."""
-    shape = sharded.config.model
-    if sharded.compute.pipeline:
-        raise InputError(
-            "One text cannot fill a pipeline. Sample with mesh.stage=1; any checkpoint opens so."
-        )
-    if prompt.max() >= shape.vocab:
-        raise InputError(
-            f"The prompt has token {prompt.max()}, but the model knows {shape.vocab}. Change it."
-        )
-    # A model has learnt nothing about distances beyond its rows, so a long text restarts from its latter part.
-    published = getattr(shape, "max_positions", None) if shape.init_from else None
-    reach = min(max(published or 0, sharded.config.data.seq_len), len(prompt) + most)
-    extend = sharded.jit(lambda *args: _extend(sharded, sampler, stop_ids, *args))
-    text, end = prompt.tolist(), len(prompt) + most
-    while len(text) < end:
+        A model has learnt nothing about distances beyond its rows, so a long text restarts from its latter part.
+        """
+        text, reach, short = request.prompt + request.tokens, self._served.reach, self._served.short_text
         known = text if len(text) <= reach else text[-(reach // 2 + 1) :]
-        window = np.pad(known, (0, reach + 1 - len(known)))
-        key = jax.random.fold_in(jax.random.key(seed), len(text))
-        stop = min(reach + 1, len(known) + end - len(text))
-        if shape.short_text and len(known) <= shape.short_text:
-            stop = min(stop, shape.short_text + 1)
-        window, filled = jax.device_get(extend(params, window, len(known), stop, key))
-        text += window[len(known) : filled].tolist()
-        if text[-1] in stop_ids:
-            return text[len(prompt) : -1]
-    return text[len(prompt) :]
+        longest = short if short and len(known) <= short else reach
+        return known, min(min(longest, reach) + 1, len(known) + request.most - len(request.tokens))
 
-
-def _extend(
-    sharded: ShardedModel,
-    sampler: Sampler,
-    stop_ids: Sequence[int],
-    params: Params,
-    window: Int[Array, " slots"],
-    known: Array,
-    stop: Array,
-    key: Array,
-) -> tuple[Int[Array, " slots"], Array]:
-    """Fills the window from `known` to `stop`, or to the end of the document."""
-    model, compute = sharded.definition.bind(params), sharded.compute.for_decoding()
-    cached = model.has_stock_attention
-    stacks = jax.tree.map(jax.new_ref, model.empty_cache(1, len(window) - 1, compute.dtype) if cached else {})
-
-    def read(tokens: Int[Array, " new"], start: Array, filled: Array) -> Float[Array, "new embed"]:
-        positions = start + jnp.arange(len(tokens))[None]
-        kv_cache = KVCache(stacks, filled[None]) if cached else None
-        context = Context(positions, jnp.int32(positions < filled), kv_cache=kv_cache, compute=compute)
-        return model(tokens[None], context)[0][0]
-
-    def choose(window: Array, filled: Array, hidden: Array) -> tuple[Array, Array]:
-        token = sampler(jax.random.fold_in(key, filled), model.logits(hidden))
-        return window.at[filled].set(token), filled + 1
-
-    def prefill(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        """It reads the padding after the text too. No query sees those slots before they are overwritten."""
-        window, filled = state
-        return choose(window, filled, read(window[:-1], jnp.int32(0), filled)[filled - 1])
-
-    def decode(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        window, filled = state
-        return choose(window, filled, read(window[filled - 1][None], filled - 1, filled)[0])
-
-    def unfinished(state: tuple[Array, Array]) -> Array:
-        window, filled = state
-        return (filled < stop) & (window[filled - 1] != jnp.array(stop_ids)).all()
-
-    return jax.lax.while_loop(unfinished, decode if cached else prefill, prefill((window, known)))
+    def _extend(
+        self, row: int, request: Request, tokens: list[int], logprobs: list[float], stop_ids: Sequence[int]
+    ) -> None:
+        rows, filled = self._rows, self._rows.filled[row]
+        rows.tokens[row, filled : filled + len(tokens)] = tokens[: self._program.slots - filled]
+        rows.filled[row] += len(tokens)
+        rows.drawn[row] += len(tokens)
+        request.tokens += tokens
+        request.logprobs += logprobs
+        if request.tokens[-1] in stop_ids:
+            request.finish = "stop"
+        elif len(request.tokens) == request.most:
+            request.finish = "length"

@@ -5,13 +5,14 @@ import functools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, Key, Shaped
 
 from ..configs.pipeline import Pipeline
+from ..sharding.axes import Axes
 from ..sharding.context_parallel import balance, unbalance
 
 # Per-row figures that a block reports, such as a router's loss. The stack sums them over layers.
@@ -46,7 +47,10 @@ class ComputeOptions:
         return jnp.float32 if self.reduce_in_f32 else dtype
 
     def for_decoding(self) -> Self:
-        return dataclasses.replace(self, remat="none", scan=True, cast_once=False)
+        """A CPU would copy each layer's weights out of a loop's stack, for every token."""
+        return dataclasses.replace(
+            self, remat="none", scan=self.platform != "cpu", pipeline=None, cast_once=False
+        )
 
 
 @jax.tree_util.register_dataclass
@@ -72,9 +76,31 @@ class KVCache:
         self.stacks[self.run][name][self.place] = value
 
     def write(
-        self, name: str, positions: Int[Array, "batch length"], values: Shaped[Array, "batch length ..."]
+        self,
+        name: str,
+        positions: Int[Array, "batch length"],
+        values: Float[Array, "batch length heads width"],
     ) -> None:
-        self.stacks[self.run][name][self.place, jnp.arange(len(values))[:, None], positions] = values
+        """Into an array of `[batch, heads, slots, width]`."""
+        self.stacks[self.run][name][self.place, jnp.arange(len(values))[:, None], :, positions] = values
+
+    def reader(
+        self, name: str
+    ) -> Callable[[Int[Array, ""] | int, int], Float[Array, "batch heads slots width"]]:
+        """Of so many slots from a first one on. Unlike indexing, it never copies all of the layer's."""
+        stack = self.stacks[self.run][name][...]
+        _, batch, heads, _, width = stack.shape
+        return lambda first, count: jax.lax.dynamic_slice(
+            stack, (self.place, 0, 0, first, 0), (1, batch, heads, count, width)
+        )[0]
+
+
+class Cached(NamedTuple):
+    """What a layer keeps for one row."""
+
+    shape: tuple[int, ...]
+    axes: Axes
+    dtype: Any
 
 
 def _also_known_as[T: type](**new_names: str) -> Callable[[T], T]:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from ..configs.model import ModelConfig
 from ..sharding.axes import RESIDUAL, constrain
 from ..sharding.context_parallel import can_balance
-from .context import Auxiliary, Context
+from .context import Auxiliary, Cached, Context
 from .kernels.attention.plain import soft_cap
 from .layers.attention import Attention
 from .layers.block import Hidden, dropout
@@ -63,14 +63,16 @@ class Decoder(LanguageModel):
             type(getattr(block, "attention", None)).__call__ in stock for _, block in self.stack.blocks
         )
 
-    def empty_cache(self, batch: int, slots: int, dtype: Any) -> dict[str, dict[str, Array]]:
+    def cached(self, rows: int, slots: int, dtype: Any) -> dict[str, dict[str, Cached]]:
         """The arrays of a `KVCache`."""
         return {
             run.name: {
-                name: jnp.broadcast_to(array, (len(run.layers), *array.shape))
-                for name, array in block.attention.empty_cache(batch, slots, dtype).items()
+                name: each._replace(
+                    shape=(len(run.layers), rows, *each.shape), axes=(None, "batch", *each.axes)
+                )
+                for name, each in block.attention.cached(slots, dtype).items()
             }
-            for run, block in self.stack.blocks
+            for run, block in (self.stack.blocks if self.has_stock_attention else ())
         }
 
     def embed(self, tokens: Int[Array, "batch length"], context: Context) -> Hidden:

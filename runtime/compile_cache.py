@@ -38,6 +38,12 @@ def use_compile_cache(folder: RunFolder) -> None:
         set_option("jax_persistent_cache_enable_xla_caches", "none")
 
 
+def use_user_compile_cache() -> None:
+    """For what has no run folder."""
+    if not (hosts.several() or jax.config.jax_compilation_cache_dir):
+        _use_folder(str(user_cache() / "compiled"))
+
+
 @contextlib.contextmanager
 def compiling_in_background() -> Iterator[Callable[..., Future[jax.stages.Compiled]]]:
     """Gives `compile(jitted, *arguments)`. The programs compile in that order, and nothing waits for them."""

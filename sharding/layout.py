@@ -1,9 +1,10 @@
 """Devices arranged as a mesh."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -49,6 +50,13 @@ class Layout:
         )
         mesh: Any = AbstractMesh(shape, names, (AxisType.Auto,) * len(names), abstract_device=kind)
         return cls(mesh, sizes, _within_a_domain(shape, domains), device, at_hand=False)
+
+    def reshaped(self, sizes: MeshConfig) -> "Layout":
+        """The same devices in the same order, so that one program can move arrays between the two."""
+        shape = tuple(size for _, size in sizes)
+        mesh = Mesh(self.mesh.devices.reshape(shape), self.mesh.axis_names, axis_types=self.mesh.axis_types)
+        domains = self.mesh.size // math.prod(self.domain_shape)
+        return replace(self, mesh=mesh, sizes=sizes, domain_shape=_within_a_domain(shape, domains))
 
     @property
     def slow_axes(self) -> tuple[str, ...]:

@@ -13,8 +13,12 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from meshrun.configs import load_config
-from meshrun.inference.load import load_weights, model_here
+from meshrun.inference.generate import Generator
+from meshrun.inference.requests import Request
+from meshrun.inference.sampler import Sampler
+from meshrun.inference.served import ServedModel
 from meshrun.inference.source import open_model
+from meshrun.inference.weights import load_weights, model_here
 from meshrun.models.context import Context
 from meshrun.models.sharded import ShardedModel
 from meshrun.models.trees import overlaid
@@ -150,6 +154,13 @@ def logits_of(sharded, weights, inputs, **options):
         return model.logits(output[0]) if isinstance(output, tuple) else output
 
     return np.asarray(sharded.jit(run, **options)(weights, inputs))
+
+
+def generated(sharded, weights, prompt, most, stop_ids=(-1,)):
+    """Greedy."""
+    served, request = ServedModel(sharded), Request([*map(int, prompt)], most, 0)
+    Generator(served).generate(served.prepare(weights), [request], Sampler(0), stop_ids, [0])
+    return request.tokens
 
 
 def opened(name, *overrides):

@@ -1,6 +1,6 @@
 """Training. Importing this package doesn't import JAX, so that bad input is refused at once."""
 
-from ..inference.sample import sample
+from ..inference.loading import sample
 from .layout_table import layout
 from .run import Stopped, TrainResult, train
 

@@ -11,9 +11,10 @@ from jaxtyping import Array, Float
 
 from ...configs.model import ModelConfig
 from ...sharding.axes import constrain
-from ..context import Context
+from ..context import Cached, Context
+from ..kernels.attention.cached import Slots, cached_attention
 from ..kernels.attention.dispatch import attend
-from ..kernels.attention.plain import Keys, MaskSpec, Queries, masked_attention
+from ..kernels.attention.plain import Keys, MaskSpec, Queries
 from .linear import Linear
 from .norms import Norm
 from .rotary import Rotary
@@ -96,9 +97,9 @@ class Attention(nnx.Module):
         v = split_heads(self.value(x, context), self.kv_heads) if self.value else k
         return self.key_norm(k) if self.key_norm else k, self.value_norm(v) if self.value_norm else v
 
-    def empty_cache(self, batch: int, slots: int, dtype: Any) -> dict[str, Array]:
-        empty = jnp.zeros((batch, slots, self.kv_heads, self.head_dim), dtype)
-        return {"keys": empty, "values": empty} if self.key else {}
+    def cached(self, slots: int, dtype: Any) -> dict[str, Cached]:
+        each = Cached((self.kv_heads, slots, self.head_dim), ("heads", None, None), dtype)
+        return {"keys": each, "values": each} if self.key else {}
 
     @jax.named_scope("mix")
     def _mix(
@@ -114,7 +115,12 @@ class Attention(nnx.Module):
             cache.write("values", context.positions, v)
         assert cache is not None
         cache = cache.at(*self.cache_owner) if self.cache_owner else cache
-        return attend_to_cache(q, cache["keys"], cache["values"], spec.mask_spec, context, sinks)
+        readers = cache.reader("keys"), cache.reader("values")
+
+        def read(first: Array | int, count: int) -> tuple[Slots, Slots]:
+            return readers[0](first, count), readers[1](first, count)
+
+        return cached_attention(q, read, context.positions, spec.mask_spec, sinks, context.compute.platform)
 
 
 def split_heads(
@@ -133,10 +139,3 @@ def by_spec(
         return mix(distinct[0])
     mine = jnp.array([*map(distinct.index, specs)]).at[context.layer].get(mode="clip")
     return jax.lax.switch(mine, [functools.partial(mix, spec) for spec in distinct])
-
-
-def attend_to_cache(
-    q: Queries, k: Keys, v: Keys, mask_spec: MaskSpec, context: Context, sinks: Array | None = None
-) -> Queries:
-    visible = mask_spec.in_reach(context.positions[..., None], jnp.arange(k.shape[1]))
-    return masked_attention(q, k, v, visible, mask_spec.cap, sinks)

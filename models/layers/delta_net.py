@@ -8,7 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from ...configs.families.qwen3_5 import Qwen3_5Config
-from ..context import Context
+from ..context import Cached, Context
 from ..kernels.convolution import causal_convolution
 from ..kernels.delta_rule import gated_delta_rule
 from .attention import split_heads
@@ -69,13 +69,13 @@ class GatedDeltaNet(nnx.Module):
         y = self.norm(y).reshape(*x.shape[:2], -1) * jax.nn.silu(self.gate(x, context))
         return context.as_laid_out(self.out(y, context))
 
-    def empty_cache(self, batch: int, slots: int, dtype: Any) -> dict[str, Array]:
+    def cached(self, slots: int, dtype: Any) -> dict[str, Cached]:
         heads, _, key_dim, value_dim = self.shape
         taps = {name: getattr(self, f"{name}_taps").shape for name in _MIXED}
         histories = {
-            name: jnp.zeros((batch, shape[-1] - 1, shape[-2]), dtype) for name, shape in taps.items()
+            name: Cached((shape[-1] - 1, shape[-2]), (None, "heads"), dtype) for name, shape in taps.items()
         }
-        return histories | {"state": jnp.zeros((batch, heads, key_dim, value_dim))}
+        return histories | {"state": Cached((heads, key_dim, value_dim), ("heads", None, None), jnp.float32)}
 
 
 def _of_length(length: float, x: Array) -> Array:

@@ -11,10 +11,11 @@ from jaxtyping import Array, Float
 
 from ...configs.families.deepseek import DeepseekV3Config
 from ...sharding.axes import Axes
-from ..context import Context
+from ..context import Cached, Context
+from ..kernels.attention.cached import Slots, cached_attention
 from ..kernels.attention.dispatch import attend
 from ..kernels.attention.plain import Queries
-from .attention import AttentionSpec, attend_to_cache, by_spec, split_heads
+from .attention import AttentionSpec, by_spec, split_heads
 from .linear import Linear
 from .norms import Norm
 
@@ -66,8 +67,8 @@ class LatentAttention(nnx.Module):
         mix = functools.partial(self._mix, context, q, latent, k_rope[:, :, None])
         return self.out(by_spec(self.specs, mix, context).reshape(*x.shape[:2], -1), context)
 
-    def empty_cache(self, batch: int, slots: int, dtype: Any) -> dict[str, Array]:
-        return {"latents": jnp.zeros((batch, slots, 1, self.kv_rank + self.rope_dim), dtype)}
+    def cached(self, slots: int, dtype: Any) -> dict[str, Cached]:
+        return {"latents": Cached((1, slots, self.kv_rank + self.rope_dim), (None,) * 3, dtype)}
 
     def _mix(
         self, context: Context, q: Queries, latent: Array, k_rope: Array, spec: AttentionSpec
@@ -92,6 +93,10 @@ class LatentAttention(nnx.Module):
         expansion = self.kv_expansion.matrix(q, context).reshape(self.heads, -1, self.kv_rank)
         to_keys, to_values = jnp.split(expansion, [self.plain_dim], axis=1)
         q = jnp.concatenate([jnp.einsum("blhd,hdr->blhr", q_plain, to_keys), q_rope], -1)
-        latents = cache["latents"]
-        mixed = attend_to_cache(q, latents, latents[..., : self.kv_rank], spec.mask_spec, context)
+        latents = cache.reader("latents")
+
+        def read(first: Array | int, count: int) -> tuple[Slots, Slots]:
+            return (block := latents(first, count)), block[..., : self.kv_rank]
+
+        mixed = cached_attention(q, read, context.positions, spec.mask_spec, None, context.compute.platform)
         return jnp.einsum("blhr,hdr->blhd", mixed, to_values)

@@ -12,12 +12,11 @@ from meshrun.cli.main import run
 from meshrun.configs.families import FAMILIES
 from meshrun.configs.hub.init_from import describe
 from meshrun.inference import export
-from meshrun.inference.generate import Sampler, generate
 from meshrun.inference.source import open_model
 from meshrun.planner.counts import parameters
 from meshrun.trainer.objective import Objective
 from meshrun.trainer.tasks.language_modelling import pack
-from tests.support import OPTIMISED, REFERENCES, assert_trees_close, logits_of, opened, tensors
+from tests.support import OPTIMISED, REFERENCES, assert_trees_close, generated, logits_of, opened, tensors
 
 MODELS = sorted(path.parent.name for path in REFERENCES.glob("*/config.json"))
 
@@ -56,7 +55,7 @@ def test_the_loss_and_its_gradients_match(name):
 def test_greedy_text_from_the_cache_matches(name):
     expected = np.load(REFERENCES / name / "expected.npz")["greedy"]
     ours, weights = opened(REFERENCES / name, "data.seq_len=12")
-    assert generate(ours, weights, expected[:5], 7, Sampler(0), [-1]) == expected[5:].tolist()
+    assert generated(ours, weights, expected[:5], 7) == expected[5:].tolist()
 
 
 @pytest.mark.parametrize("name", MODELS)

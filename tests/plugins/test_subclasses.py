@@ -11,7 +11,6 @@ import meshrun.models
 from meshrun.cli.main import run
 from meshrun.configs import InputError, load_config
 from meshrun.configs.families import FAMILIES, CustomConfig, LlamaConfig
-from meshrun.inference.generate import Sampler, generate
 from meshrun.models.families import MODELS
 from meshrun.planner import plan
 from meshrun.trainer import sample, train
@@ -22,6 +21,7 @@ from tests.support import (
     ROOT,
     assert_trees_close,
     assert_trees_equal,
+    generated,
     logits_of,
     opened,
     packed_batch,
@@ -97,7 +97,7 @@ def test_attention_of_its_own_gets_rows_in_order_and_samples_without_a_cache():
     logits = logits_function(alone, params)
     while len(text) < 10:
         text.append(int(logits(text)[-1].argmax()))
-    assert generate(alone.model, params, np.array(text[:3]), 7, Sampler(temperature=0), [-1]) == text[3:]
+    assert generated(alone.model, params, text[:3], 7) == text[3:]
 
 
 @pytest.mark.parametrize("keys", [["model.rope_theta=5"], [f"model.init_from={LLAMA}"]])

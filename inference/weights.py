@@ -3,16 +3,19 @@
 import math
 
 import jax
+import jax.numpy as jnp
 
 from ..checkpointing.frozen import read_frozen
 from ..checkpointing.info import CheckpointInfo
 from ..checkpointing.weights import imported, other_weights, saved_params
 from ..common.errors import InputError
+from ..configs.families import CustomConfig
 from ..configs.schema import RunConfig
 from ..models.sharded import ShardedModel
-from ..models.trees import Params
+from ..models.trees import Params, overlaid
 from ..sharding.layout import Layout
 from ..sharding.placement import to_live
+from .served import ServedModel
 
 
 def model_here(config: RunConfig) -> ShardedModel:
@@ -41,3 +44,17 @@ def published(model: ShardedModel) -> Params:
     if jax.tree.structure(found) != jax.tree.structure(model.trained):
         raise InputError(f"{model.config.model.init_from} has no head for this task. Fine-tune it first.")
     return found
+
+
+def serve(info: CheckpointInfo | None, config: RunConfig) -> tuple[ServedModel, Params]:
+    """With its prepared weights. Those for a chip that computes in 16 bits are never whole in 32."""
+    model = model_here(config)
+    if model.compute.dtype == jnp.float32 or config.model.lora or isinstance(config.model, CustomConfig):
+        params, frozen = load_weights(info, model)
+    else:
+        source = f"{info.folder.path}/checkpoints/{info.step}" if info else config.model.init_from
+        narrow = model.beside(config.model.model_copy(update={"init_from": source}), "bf16")
+        (params, frozen), model = load_weights(None, narrow), narrow
+        model.config = config
+    served = ServedModel(model)
+    return served, served.prepare(overlaid(frozen, params), consume=True)

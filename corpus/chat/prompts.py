@@ -1,0 +1,47 @@
+"""A prompt as users give it, as tokens."""
+
+from functools import cached_property
+from typing import Any
+
+from ..tokenizer import Tokenizer
+from .chat import Chat
+from .messages import MEDIA, holds_messages, read_messages
+from .template import Refused
+from .tools import read_tools
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: Tokenizer, template: str | None = None) -> None:
+        self._tokenizer, self._template = tokenizer, template or tokenizer.settings.get("chat_template")
+
+    def encode(self, prompt: Any, chat: bool = False, tools: Any = None) -> list[int]:
+        """Of text, or of messages with the start of the reply. `chat` makes text a user's turn.
+
+        A ValueError says what is wrong with it.
+        """
+        if isinstance(prompt, str) and not (chat or tools):
+            return self._tokenizer.encode(prompt).tolist() or [self._tokenizer.eos_id]
+        return self._tokenizer.encode_chat([self.render(prompt, tools)])[0].tolist()
+
+    def render(self, prompt: Any, tools: Any = None) -> str:
+        if isinstance(prompt, str):
+            prompt = [{"role": "user", "content": prompt}]
+        if not holds_messages(prompt):
+            raise ValueError(f"it is neither text nor a list of messages, but {prompt!r:.60}.")
+        messages, dialect = read_messages(prompt, "prompt"), self._chat.dialect
+        if any(each.get(MEDIA) for each in messages):
+            raise ValueError("it holds an image, audio or file, and only text can be read. Leave that out.")
+        try:
+            return self._chat.render(
+                dialect.messages(messages), dialect.tools(read_tools(tools, "tools")) or None, True
+            )
+        except Refused as objection:
+            raise ValueError(f"it meets {objection}. Change it, or give plain text.") from None
+
+    @cached_property
+    def _chat(self) -> Chat:
+        if not self._template:
+            raise ValueError(
+                "a chat needs a chat template, and this model has none. Give plain text, without --chat."
+            )
+        return Chat(self._tokenizer, self._template)
