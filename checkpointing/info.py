@@ -14,6 +14,7 @@ from ..journal import RunFolder, find_checkpoint
 FORMAT = 1
 # What the saved arrays and the data position depend on, besides the model.
 _FIXED_KEYS = ("optimizer.name", "task.name", "run.seed", "data.seq_len", "data.batch_size")
+_FIXED_KEYS += ("task.samples", "task.learns_from")
 
 
 @dataclass(frozen=True)
@@ -96,4 +97,8 @@ def fixed_keys(config: RunConfig) -> dict[str, Any]:
     """Those that cannot change at a resume or a branch."""
     keys = config.to_keys()
     del keys["model.init_from"]  # It may move, or go: its digest is compared instead.
-    return {key: value for key, value in keys.items() if key.startswith("model.") or key in _FIXED_KEYS}
+    fixed = {key: value for key, value in keys.items() if key.startswith("model.") or key in _FIXED_KEYS}
+    # Without adapters, a reference is a copy that is stored as the run begins.
+    return fixed | (
+        {"task.beta > 0": config.task.beta > 0} if config.task.rewards and not config.model.lora else {}
+    )

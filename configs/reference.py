@@ -14,6 +14,7 @@ from .model import LoraConfig, ModelConfig
 from .model.rope import RopeScaling
 from .schema import RunConfig
 from .section import Section
+from .task import Reward
 
 _INTRODUCTION = f"""\
 # Config reference
@@ -55,6 +56,8 @@ def _lines() -> Iterator[str]:
             for family, shape in (FAMILIES | {"module:Class": CustomConfig}).items():
                 yield from _table(f"### family: {family}", shape, _parents(shape) or [ModelConfig])
             yield from _table("### rope_scaling", RopeScaling)
+        if name == "task":
+            yield from _table("### A reward", Reward)
         if name == "data":
             yield from _table("### A source", Source)
 

@@ -57,9 +57,33 @@ class RunConfig(Section):
                 f"data.seq_len={self.data.seq_len} is more than the model's {self.model.longest_row} "
                 "positions. Shorten the rows or raise model.max_positions"
             )
+        self._fit_samples()
         self.workload.check(self.mesh)
         self._fit_length()
         return self
+
+    def _fit_samples(self) -> None:
+        task, data = self.task, self.data
+        if task.on_policy and (extra := data.batch_size % task.samples):
+            raise ValueError(
+                f"data.batch_size={data.batch_size} counts completions, task.samples={task.samples} for each prompt. "
+                f"Use a multiple of that, such as {data.batch_size - extra + task.samples}"
+            )
+        if task.on_policy and not 0 < self.completion_tokens < data.seq_len:
+            raise ValueError(
+                f"task.max_tokens={self.completion_tokens} leaves no room for a prompt in data.seq_len={data.seq_len}. "
+                "Raise data.seq_len to hold both"
+            )
+
+    @property
+    def completion_tokens(self) -> int:
+        return self.task.max_tokens or self.data.seq_len // 2
+
+    @property
+    def stored_data(self) -> DataConfig:
+        """`data`, with the number of stored rows that a step reads as its batch size."""
+        samples = self.task.samples if self.task.on_policy else 1
+        return self.data.model_copy(update={"batch_size": self.data.batch_size // samples})
 
     def _fit_length(self) -> None:
         """Epochs need the data, so they leave `run.steps` null until that is opened."""

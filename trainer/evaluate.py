@@ -11,8 +11,10 @@ import numpy as np
 from ..configs.data import SYNTHETIC
 from ..corpus import Corpus
 from ..models.trees import Params
-from .data.loader import EvalBatches, prefetch
+from .data.loader import EvalBatches
+from .data.source import BatchSource
 from .objective import TEXT_BYTES, Objective
+from .rollouts.source import make_batch_source
 from .tasks import SFT, HostBatch, Loss, Pretrain, Task
 from .text_bytes import TextBytes, text_bytes
 
@@ -23,15 +25,19 @@ def evaluate(
     frozen: Params,
     corpus: Corpus,
     on_batch: Callable[[jax.Array], None] = lambda _: None,
+    batch_source: BatchSource | None = None,
 ) -> dict[str, Any]:
     """`loss`, `tokens`, `bits_per_byte` and the task's own figures, over all sets and under `sets` for each."""
     config, texts, sets = objective.model.config, _texts(objective.task, corpus), {}
+    batches_of = (batch_source or make_batch_source(objective, corpus.tokenizer)).batches
     for name in corpus.eval:
         source, losses = EvalBatches(objective.task, corpus, name), []
         read, shapes, numbers = source.read, objective.batch_shapes, range(len(source))[: config.eval.batches]
         if name in texts and (sizes := text_bytes(corpus.tokenizer)):
             read, shapes = _counting(sizes, source), shapes | {TEXT_BYTES: shapes["weights"]}
-        with contextlib.closing(prefetch(read, numbers, shapes, config.data)) as batches:
+        with contextlib.closing(
+            batches_of(read, numbers, lambda: (params, frozen), False, shapes)
+        ) as batches:
             for batch in batches:
                 losses.append(objective.eval_step(params, batch, frozen))
                 on_batch(losses[-1].total)

@@ -51,7 +51,7 @@ def with_length(
                 "To change it, set optimizer.warmup_steps to a number of steps."
             )
     config = config.with_keys("run", steps=steps).model_copy(update={"optimizer": optimizer})
-    return config, Length(first, _epochs(config.data, corpus, first, steps), notes)
+    return config, Length(first, _epochs(config.stored_data, corpus, first, steps), notes)
 
 
 def _epochs_from(config: RunConfig, corpus: Corpus, origin: CheckpointInfo | None, resuming: bool) -> int:
@@ -64,7 +64,7 @@ def _epochs_from(config: RunConfig, corpus: Corpus, origin: CheckpointInfo | Non
 
 def _steps(config: RunConfig, corpus: Corpus, first: int) -> int:
     """Skipped batches play no part, or a rollback would move the end of a run that is under way."""
-    run, data = config.run, config.data
+    run, data = config.run, config.stored_data
     if not run.epochs:
         return config.steps_for(run.tokens) if run.tokens else run.steps
     # As a float, 1.1 epochs of 80 rows would be a little over 88 rows, and so a step more.

@@ -22,6 +22,7 @@ from ..journal.trackers import check_trackers
 from .length import Length, with_length
 from .past import corpus_after, refusal, seen_by, with_pins
 from .record import source_digest
+from .rollouts.rewards import Rewards
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class RunPlan:
 
 def plan_run(config: RunConfig) -> RunPlan:
     check_trackers(config.log)
+    Rewards(config)
     folder = RunFolder(config.run.dir)
     folder.check_not_foreign()
     kept, origin = folder.checkpoint_steps(), _origin(config, folder)

@@ -43,7 +43,7 @@ def source_digest(config: RunConfig, origin: CheckpointInfo | None) -> str | Non
 def code_digests(config: RunConfig) -> dict[str, str]:
     """Of each plug-in, by its module."""
     names = config.model.family, config.task.name, config.optimizer.name, config.optimizer.schedule
-    plugins = filter(is_plugin_name, names)
+    plugins = filter(is_plugin_name, [*names, *(reward.name for reward in config.task.rewards)])
     return {name.partition(":")[0]: digest for name in plugins if (digest := code_digest(name))}
 
 

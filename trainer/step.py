@@ -53,6 +53,19 @@ class TrainStep:
     def train_step(
         self, state: TrainState, batch: Batch, frozen: Params = None
     ) -> tuple[TrainState, Metrics]:
+        if (updates := self.config.task.updates) == 1:
+            return self._one_update(state, batch, frozen)
+
+        def again(state: TrainState, _: None) -> tuple[TrainState, Metrics]:
+            after, metrics = self._one_update(state, batch, frozen)
+            return dataclasses.replace(after, step=state.step), metrics
+
+        state, metrics = jax.lax.scan(again, state, length=updates)
+        return dataclasses.replace(state, step=state.step + 1), jax.tree.map(
+            lambda each: each.mean(0), metrics
+        )
+
+    def _one_update(self, state: TrainState, batch: Batch, frozen: Params) -> tuple[TrainState, Metrics]:
         config, scales_loss = self.config, self.model.compute.dtype == jnp.float16
         # The objective is a sum, so the scale that suits a mean is divided by about the number of its terms.
         scale = state.loss_scale.value / config.data.tokens_per_step if scales_loss else 1.0
@@ -89,7 +102,8 @@ class TrainStep:
             finite |= jnp.isfinite(loss.total) & (state.loss_scale.value > 1)
         new_mixture = jnp.isin(state.step, jnp.array([start for start, _ in config.data.phases()]))
         step = state.step + 1
-        stats = state.health.forgetting(new_mixture).after(step, metrics["loss"], finite, config.recovery)
+        stats = state.health.forgetting(new_mixture | (not self.objective.task.loss_tells_health))
+        stats = stats.after(step, metrics["loss"], finite, config.recovery)
         return TrainState(step, params, opt_state, stats, loss_scale), metrics
 
     def initial_state(self) -> TrainState:

@@ -25,7 +25,7 @@ from ..runtime.compile_cache import compiling_in_background, use_compile_cache
 from ..runtime.console import say
 from ..runtime.signals import Interrupts
 from ..sharding.placement import stored_shapes, to_stored
-from .data.loader import TrainBatches, prefetch
+from .data.loader import TrainBatches
 from .evaluate import as_metrics, evaluate
 from .loss_stats import LossStats
 from .memory import explaining_shortage, release_freed_memory
@@ -37,6 +37,8 @@ from .plan import RunPlan
 from .record import code_digests, record_start
 from .recovery.corruption import CorruptionCheck, blaming
 from .recovery.watchdog import Watchdog, is_ready
+from .rollouts.rewards import RewardFailed
+from .rollouts.source import Rollouts, make_batch_source
 from .state import TrainState
 from .step import Metrics, TrainStep
 
@@ -80,6 +82,9 @@ class Trainer:
         self.timer, self._last_loss = StepTimer(goodput), None
         # On any host, as all must take the same turns.
         self._has_callback = hosts.first(callback is not None)
+        self.batch_source = make_batch_source(self.train_step.objective, self.corpus.tokenizer)
+        if isinstance(rollouts := self.batch_source, Rollouts):
+            rollouts.on_progress, rollouts.waiting = self.watchdog.progress, self.watchdog.paused
         self._go_on_from_state()
         services.callback(lambda: self.batches.close())
         start(goodput.during("steps"))
@@ -94,7 +99,11 @@ class Trainer:
             except (LossSpike, SilentDataCorruption) as anomaly:
                 self._roll_back(anomaly.with_traceback(None))  # Its frames hold the state, and so its memory.
             except CacheLost as lost:
+                if hosts.several() or int(self.state.step) == self._first_step:
+                    raise  # Other hosts would be waiting in the next step.
                 self._save_before_failing(lost)
+            except RewardFailed as failure:
+                self._save_before_failing(failure)
         return to_stored(self.train_step.placements, self.state, consume=True)
 
     def _run_step(self) -> Metrics:
@@ -102,8 +111,12 @@ class Trainer:
         self.watchdog.step = self.step
         with self.profiler.step(self.step, self.state.step):
             # A wait for data costs nothing while the devices still have work.
-            with self.goodput.during("data", counts=lambda: is_ready(self.state.step)), TraceAnnotation(DATA):
+            waiting = self.goodput.during("data", counts=lambda: is_ready(self.state.step))
+            if self.config.task.on_policy:  # Sampling is the devices' work, and no wait.
                 batch = next(self.batches)
+            else:
+                with waiting, TraceAnnotation(DATA):
+                    batch = next(self.batches)
             if self._is_checked(self.step):
                 self.state, metrics = self.corruption.replayed(
                     lambda state: self.compiled(state, batch, self.frozen), self.state, self.step
@@ -161,19 +174,20 @@ class Trainer:
     def _is_checked(self, step: int) -> bool:
         return bool((every := self.config.recovery.check_every) and step % every == 0)
 
-    def _save_before_failing(self, lost: CacheLost) -> NoReturn:
+    def _save_before_failing(self, failure: CacheLost | RewardFailed) -> NoReturn:
         done = int(self.state.step)
-        if hosts.several() or done == self._first_step:  # Other hosts would be waiting in the next step.
-            raise lost
         with contextlib.suppress(LossSpike):  # It is in the state, so the next start meets it.
             self._log_late()
         self.checkpoints.save_and_wait(done, self.state)
-        raise CacheLost(f"{lost} Step {done} is saved.")
+        raise type(failure)(f"{failure} Step {done} is saved.")
 
     def _evaluate(self) -> dict[str, float]:
         with self.goodput.during("eval"), TraceAnnotation(PAUSE):
             objective, params = self.train_step.objective, self.state.params
-            return as_metrics(evaluate(objective, params, self.frozen, self.corpus, self.watchdog.expect))
+            result = evaluate(
+                objective, params, self.frozen, self.corpus, self.watchdog.expect, self.batch_source
+            )
+            return as_metrics(result)
 
     def _roll_back(self, anomaly: Anomaly) -> None:
         with self.goodput.during("startup"):
@@ -193,7 +207,9 @@ class Trainer:
         self._unlogged: tuple[int, Metrics, LossStats] | None = None
         objective, remaining = self.train_step.objective, range(self.step, self.config.run.steps)
         read = TrainBatches(objective.task, self.corpus, self.checkpoints.skipped_batches).read
-        self.batches = prefetch(read, remaining, objective.batch_shapes, self.config.data)
+        self.batches = self.batch_source.batches(
+            read, remaining, lambda: (self.state.params, self.frozen), True, objective.batch_shapes
+        )
         self.logger.rewind(self.step)
         self.timer.restart(self.step)
 

@@ -17,7 +17,11 @@ class CustomConfig(ImageConfig):
 
     @property
     def tasks(self) -> tuple[str, ...]:
-        return ("classify",) if self.image_size else ("pretrain", "sft", "dpo", "mlm", "classify")
+        return (
+            ("classify",)
+            if self.image_size
+            else ("pretrain", "sft", "dpo", "grpo", "distill", "mlm", "classify")
+        )
 
     @property
     def outer_vectors(self) -> int:

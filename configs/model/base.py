@@ -190,7 +190,7 @@ class ModelConfig(Section):
     @property
     def tasks(self) -> tuple[str, ...]:
         """Those that suit it, the default first."""
-        return "pretrain", "sft", "dpo"
+        return "pretrain", "sft", "dpo", "grpo", "distill"
 
     @property
     def windows(self) -> tuple[int | None, ...]:

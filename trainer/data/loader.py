@@ -19,11 +19,14 @@ from .mixture import Mixture
 # Threads, and batches ahead. A bucket is all waiting; a disk is all Python, where threads only get in the way.
 _OF_A_BUCKET, _OF_A_DISK = (4, 16), (1, 2)
 
+# From a batch's number and some of its rows.
+type Read = Callable[[int, Sequence[int]], HostBatch]
+
 
 class TrainBatches:
     def __init__(self, task: Task, corpus: Corpus, skips: Ranges = ()) -> None:
         self._task, self._corpus = task, corpus
-        self._data, self._seed = task.config.data.skipping(skips), task.config.run.seed
+        self._data, self._seed = task.config.stored_data.skipping(skips), task.config.run.seed
         self._mixture = Mixture(
             [(steps and self._first_row(steps), shares) for steps, shares in self._data.phases()]
         )
@@ -61,7 +64,12 @@ class EvalBatches:
     """All of a set once, in order. The last row and the last batch are padded."""
 
     def __init__(self, task: Task, corpus: Corpus, name: str) -> None:
-        self._task, self._data, self._corpus, self._tokens = task, task.config.data, corpus, corpus.eval[name]
+        self._task, self._data, self._corpus, self._tokens = (
+            task,
+            task.config.stored_data,
+            corpus,
+            corpus.eval[name],
+        )
 
     def __len__(self) -> int:
         data, width = self._data, self._corpus.width
@@ -90,27 +98,28 @@ def _hash(*numbers: int) -> int:
     return int.from_bytes(hashlib.sha256(repr(numbers).encode()).digest()[:4])
 
 
-def prefetch(
-    read: Callable[[int, Sequence[int]], HostBatch], batches: range, like: Batch, data: DataConfig
-) -> Generator[Batch]:
+def prefetch(read: Read, batches: range, like: Batch, data: DataConfig) -> Generator[Batch]:
     """Each host reads only the rows that its devices hold."""
     example = next(iter(like.values()))
     held = example.sharding.addressable_devices_indices_map(example.shape).values()
     rows = sorted({row for index in held for row in range(example.shape[0])[index[0]]})
+    return read_ahead(lambda batch: placed(read(batch, rows), rows, like), batches, data)
+
+
+def placed(local: HostBatch, rows: Sequence[int], like: Batch) -> Batch:
+    """As `make_array_from_process_local_data` would, in a quarter of its time. `local` has those rows."""
 
     def place(local: np.ndarray, whole: jax.ShapeDtypeStruct) -> jax.Array:
-        """As `make_array_from_process_local_data` would, in a quarter of its time."""
-
         def shard(index: Any) -> np.ndarray:
             start, stop, _ = index[0].indices(whole.shape[0])
             return local[bisect_left(rows, start) : bisect_left(rows, stop), *index[1:]]
 
         return jax.make_array_from_callback(whole.shape, whole.sharding, shard)
 
-    def load(batch: int) -> Batch:
-        local = read(batch, rows)
-        return {name: place(local[name], whole) for name, whole in like.items()}
+    return {name: place(local[name], whole) for name, whole in like.items()}
 
+
+def read_ahead[T](load: Callable[[int], T], batches: range, data: DataConfig) -> Generator[T]:
     places = data.cache or "", *(source.path for source in data.train_sources)
     threads, ahead = _OF_A_BUCKET if any(map(is_remote, places)) else _OF_A_DISK
     dataset = grain.MapDataset.range(batches.start, batches.stop).map(load)

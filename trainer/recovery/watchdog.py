@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import jax
@@ -52,7 +52,7 @@ class Watchdog:
         self._awaited: deque[jax.Array] = deque()
         self._step_seconds: float | None = None
         self._overslept = 0.0
-        self.step, self.hung = 0, False
+        self.step, self.hung, self._paused = 0, False, False
         self._done, self._alarm = threading.Event(), threading.Lock()
         self._threads = [threading.Thread(target=each, daemon=True) for each in (self._watch, self._report)]
         self._last_resort = threading.Timer(5 * _GRACE_SECONDS, os._exit, [Exit.FAILED])
@@ -79,9 +79,25 @@ class Watchdog:
     def expect(self, result: jax.Array) -> None:
         self._awaited.append(result)
 
+    def progress(self) -> None:
+        """For work that gives no array to expect."""
+        self._goodput.changes += 1
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Around work that has a time limit of its own."""
+        self._paused = True
+        try:
+            yield
+        finally:
+            self.progress()
+            self._paused = False
+
     def limit(self) -> float:
         activity = self._goodput.activity
-        if activity == "data" or (activity == "steps" and self._step_seconds is not None):
+        if not self._paused and (
+            activity == "data" or (activity == "steps" and self._step_seconds is not None)
+        ):
             return max(self._floor, _OF_A_STEP * (self._step_seconds or 0))
         return _OF_THE_FLOOR * max(self._floor, self._step_seconds or 0)
 

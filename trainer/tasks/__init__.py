@@ -5,11 +5,13 @@ from ...configs import RunConfig
 from ...models.context import ComputeOptions
 from .classify import Classify
 from .dpo import DPO
+from .grpo import GRPO
 from .language_modelling import MLM, SFT, Pretrain
 from .task import Batch, ExampleInfo, HostBatch, Loss, Task
 
 __all__ = [
     "DPO",
+    "GRPO",
     "MLM",
     "SFT",
     "Batch",
@@ -30,6 +32,7 @@ _TASKS: dict[str, type[Task]] = {
     "pretrain": Pretrain,
     "sft": SFT,
     "dpo": DPO,
+    "grpo": GRPO,
     "mlm": MLM,
     "classify": Classify,
 }

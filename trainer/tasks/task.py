@@ -19,6 +19,7 @@ from ...corpus.examples import Examples, examples_class
 from ...corpus.tokenizer import ByteTokenizer
 from ...corpus.tokens import Ids
 from ...models.context import ComputeOptions
+from .samples import Sample
 
 type Batch = dict[str, Any]
 type HostBatch = dict[str, np.ndarray]
@@ -79,6 +80,8 @@ class Task(ABC):
     """Whose kind of data: a built-in task's name, or a class that stores records in its own way."""
     needs_reference: bool = False
     """Of the class, or set by the constructor where the config decides it."""
+    loss_tells_health: ClassVar[bool] = True
+    """Whether a rise of the loss means that something is wrong, and so calls for a rollback."""
 
     def __init__(self, config: RunConfig, compute: ComputeOptions) -> None:
         self.config, self.compute = config, compute
@@ -106,8 +109,15 @@ class Task(ABC):
         examples = [*map(self.example, rows, draws)]
         return {name: np.stack([each[name] for each in examples]) for name in examples[0]}
 
+    def from_samples(self, samples: Sequence[Sample], rows: int) -> HostBatch:
+        """If `task.on_policy`: the whole batch, of so many rows. `example` then only passes on its row, as `prompt`."""
+        raise NotImplementedError
+
     def batch_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
         """A global batch, rows first."""
+        if self.config.task.on_policy:
+            empty = self.from_samples([], self.config.data.batch_size)
+            return {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in empty.items()}
         tokenizer, kind = ByteTokenizer(), examples_class(self.config)
         padding = np.zeros(kind(self.config, tokenizer).width if kind else 0, np.int32)
         return {
