@@ -1,4 +1,4 @@
-"""The loss over whole evaluation sets."""
+"""The loss over whole evaluation sets, and benchmarks' scores during training."""
 
 import contextlib
 import math
@@ -10,12 +10,16 @@ import numpy as np
 
 from ..configs.data import SYNTHETIC
 from ..corpus import Corpus
-from ..models.trees import Params
+from ..inference.harness import Benchmarks
+from ..inference.model import Model
+from ..journal.lines import BENCHMARK
+from ..models.sharded import OTHERS
+from ..models.trees import Params, overlaid
 from .data.loader import EvalBatches
 from .data.source import BatchSource
 from .objective import TEXT_BYTES, Objective
 from .rollouts.source import make_batch_source
-from .tasks import SFT, HostBatch, Loss, Pretrain, Task
+from .tasks import SFT, Distill, HostBatch, Loss, Pretrain, Task
 from .text_bytes import TextBytes, text_bytes
 
 
@@ -58,10 +62,29 @@ def as_metrics(result: dict[str, Any]) -> dict[str, float]:
     }
 
 
+def benchmark_metrics(
+    benchmarks: Benchmarks, model: Model, params: Params, frozen: Params, on_progress: Callable[[], None]
+) -> dict[str, float]:
+    """For `metrics.jsonl`: `benchmark/TASK/METRIC`. `model` keeps its compiled programs, but not the weights."""
+    # Without adapters, what is frozen is a reference.
+    base = {k: v for k, v in frozen.items() if model.served.model.config.model.lora and k != OTHERS}
+    model.weights = model.served.prepare(overlaid(base, params))
+    try:
+        scores = benchmarks.run(model, on_progress)
+    finally:
+        model.weights = {}
+    return {
+        f"{BENCHMARK}{task}/{name}": math.nan if value is None else value
+        for task, each in scores.items()
+        for name, value in each.items()
+    }
+
+
 def _texts(task: Task, corpus: Corpus) -> set[str]:
     """The sets whose loss is the negative log-likelihood of a known text."""
     kind, data = type(task), task.config.data
     next_token = kind.loss is Pretrain.loss and kind.example in (Pretrain.example, SFT.example)
+    next_token |= kind.loss is Distill.loss and not task.config.task.on_policy
     if not next_token or corpus.tokenizer.eos_id < 0:
         return set()
     sources = data.train_sources if data.held_out else data.eval_sources

@@ -3,6 +3,7 @@
 import contextlib
 from dataclasses import dataclass
 
+from ..checkpointing.frozen_info import check_teacher
 from ..checkpointing.info import (
     CheckpointInfo,
     candidate_steps,
@@ -48,6 +49,7 @@ def plan_run(config: RunConfig) -> RunPlan:
     config = _with_derived_keys(config, origin)
     if origin:
         _check_same_run(config, origin)
+    check_teacher(config)
     source = source_digest(config, origin)
     if origin and not config.model.init_from:
         config = config.with_keys("model", init_from=origin.config.model.init_from)

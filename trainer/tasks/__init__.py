@@ -4,6 +4,7 @@ from ...common.plugins import import_plugin
 from ...configs import RunConfig
 from ...models.context import ComputeOptions
 from .classify import Classify
+from .distill import Distill
 from .dpo import DPO
 from .grpo import GRPO
 from .language_modelling import MLM, SFT, Pretrain
@@ -16,6 +17,7 @@ __all__ = [
     "SFT",
     "Batch",
     "Classify",
+    "Distill",
     "Draw",
     "ExampleInfo",
     "HostBatch",
@@ -33,6 +35,7 @@ _TASKS: dict[str, type[Task]] = {
     "sft": SFT,
     "dpo": DPO,
     "grpo": GRPO,
+    "distill": Distill,
     "mlm": MLM,
     "classify": Classify,
 }
