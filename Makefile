@@ -50,7 +50,7 @@ $(BIN)/uv:
 
 # libtpu exists for Linux only, and not every index serves it.
 .venv/installed-dev: .venv/installed
-	$(INSTALL) --editable ".[quantise,notebook,s3,tensorboard,wandb]" --group dev
+	$(INSTALL) --editable ".[eval,quantise,notebook,s3,tensorboard,wandb]" --group dev
 	$(INSTALL) --editable ".[tpu]" 2>/dev/null || echo "libtpu could not be installed: the TPU compiler's tests will be skipped."
 	touch $@
 

@@ -9,6 +9,7 @@ import numpy as np
 from ..common.errors import InputError
 from ..common.paths import as_path
 from ..corpus import Tokenizer, prepare
+from ..corpus.examples.prompts import unpack_prompt
 from ..corpus.sources import training_texts
 from ..corpus.tokenizer.bpe import train_bpe
 from ..inference.destination import check_destination, filling
@@ -81,8 +82,20 @@ def run_show(args: argparse.Namespace) -> None:
     from ..trainer.data.loader import TrainBatches
     from ..trainer.tasks import make_task
 
-    batches, rows = TrainBatches(make_task(config), corpus), range(config.data.batch_size)
+    batches, rows = TrainBatches(make_task(config), corpus), range(config.stored_data.batch_size)
     batch = batches.read(args.step - 1, rows)
+    if config.task.on_policy:  # The completions depend on the step's weights.
+        tokens, records = zip(*map(unpack_prompt, batch["prompt"]), strict=True)
+        if args.json:
+            print(json.dumps({"prompts": tokens, "records": records}))
+            return
+        for row in rows:
+            source, times = batches.source(args.step - 1, row), config.task.samples
+            print(f"prompt {row}, from {source}: {len(tokens[row])} tokens, completed {times} x")
+            print(f"  {corpus.tokenizer.decode(tokens[row])!r}")
+            if columns := {name: value for name, value in records[row].items() if name != "prompt"}:
+                print(f"  for the rewards: {columns}")
+        return
     if args.json:
         print(json.dumps({name: array.tolist() for name, array in batch.items()}))
         return

@@ -23,6 +23,7 @@ BEFORE_THE_START = (
 OF_A_RUN = (
     *(CONFIG, VERSIONS, "tokenizer.json", "tokenizer_config.json", "metrics.jsonl", "metrics.segments"),
     *("goodput.json", "checkpoints", "frozen", "profiles", "tensorboard", "wandb-id.txt"),
+    *("rollouts.jsonl", "rollouts.segments"),
 )
 
 

@@ -1,5 +1,6 @@
 """The run itself, and how often it saves, evaluates and logs."""
 
+import os
 import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
@@ -132,12 +133,33 @@ class RecoveryConfig(Section):
 
 
 class EvalConfig(Section):
-    """Evaluation on `data.eval` during training."""
+    """Evaluation during training, on `data.eval` and on [benchmarks](benchmarks.md)."""
 
     every: Size = 500
     """Steps between evaluations. The last step is always evaluated."""
     batches: Size | None = None
     """At most this many batches of each set; null takes all of it."""
+    tasks: tuple[Text, ...] = ()
+    """Tasks, groups or tags of lm-evaluation-harness, such as `[hellaswag, gsm8k]`. Needs the `eval` extra."""
+    include_path: Text | None = None
+    """A folder with YAML files of your own tasks."""
+    limit: Size | None = None
+    """At most this many documents of each task; null takes all."""
+    num_fewshot: Count | None = None
+    """Solved examples in each prompt; null leaves that to each task."""
+    chat: bool = False
+    """Whether the tasks' prompts go through the chat template."""
+
+    @field_validator("tasks", mode="before")
+    @classmethod
+    def _one_or_more(cls, tasks: Any) -> Any:
+        return tasks.replace(",", " ").split() if isinstance(tasks, str) else tasks or ()
+
+    @property
+    def shipped_folder(self) -> str | None:
+        """`include_path`, if a launch takes it along. Any other must be on the first host already."""
+        path = os.path.normpath(self.include_path or ".")
+        return path if self.tasks and not path.startswith((".", "/", "~")) else None
 
 
 class LogConfig(Section):

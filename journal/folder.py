@@ -82,6 +82,7 @@ class RunFolder:
         self.config_path = path / CONFIG
         self.metrics_path = path / "metrics.jsonl"
         self.events_path = path / "events.jsonl"
+        self.rollouts_path = path / "rollouts.jsonl"
         self.launch_path = path / LAUNCH
         self.goodput_path = path / "goodput.json"
         self.claims_path = path / "claims"

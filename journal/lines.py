@@ -19,6 +19,8 @@ from ..common.storage import children, fresh, size_of, write_atomically
 
 type Row = dict[str, Any]
 
+BENCHMARK = "benchmark/"  # The start of a metric's name, before `TASK/METRIC`.
+
 _TAIL_BYTES = 64 * 1024
 SEGMENT_BYTES = 256 * 1024
 WRITE_SECONDS = 1.0  # Cloud Storage allows one write a second to an object.

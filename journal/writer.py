@@ -1,5 +1,6 @@
-"""Writes a run's metrics and events."""
+"""Writes a run's metrics, events and sample completions."""
 
+import contextlib
 import json
 import math
 import os
@@ -11,15 +12,17 @@ from ..common.paths import Path, is_remote
 from ..common.storage import make_folder
 from .folder import RunFolder
 from .lines import AppendedFile, Row, SegmentedFile, mend
+from .rollouts import FORMAT
 
 
 class Journal:
     """Open in one process at a time, for any of its threads."""
 
-    def __init__(self, folder: RunFolder) -> None:
+    def __init__(self, folder: RunFolder, rollouts: bool = False) -> None:
         make_folder(folder.path)
         self._folder = folder
         self._metrics, self._events = _open(folder.metrics_path), _open(folder.events_path)
+        self._rollouts = _open(folder.rollouts_path) if rollouts else None
 
     def __enter__(self) -> Self:
         return self
@@ -31,30 +34,41 @@ class Journal:
         self._folder.require_ours()
         self._metrics.append(_encode(row))
 
+    def rollouts(self, step: int, samples: list[Row]) -> None:
+        self._folder.require_ours()
+        if self._rollouts:
+            self._rollouts.append(_encode({"format": FORMAT, "step": step, "samples": samples}))
+
     def event(self, name: str, /, **details: Any) -> None:
         if not self._folder.taken_over:
             self._events.append(_encode({"time": round(time.time(), 3), "event": name, **details}))
 
     def rewind(self, step: int) -> None:
-        """Drops the metrics of later steps, which the run is about to do again."""
+        """Drops the metrics and completions of later steps, which the run is about to do again."""
+
+        def stands(row: Row) -> bool:
+            return row.get("step", 0) <= step
+
         self._folder.require_ours()
         self._metrics.close()
-        self._metrics = _open(self._folder.metrics_path, keep=lambda row: row.get("step", 0) <= step)
+        self._metrics = _open(self._folder.metrics_path, stands)
+        if self._rollouts:
+            self._rollouts.close()
+            self._rollouts = _open(self._folder.rollouts_path, stands)
 
     def flush(self) -> None:
         """Returns once every line so far is stored."""
-        self._metrics.flush()
-        self._events.flush()
+        for file in self._files:
+            file.flush()
 
     def close(self) -> None:
-        if self._folder.taken_over:
-            self._metrics.abandon()
-            self._events.abandon()
-            return
-        try:
-            self._metrics.close()
-        finally:
-            self._events.close()
+        with contextlib.ExitStack() as closing:
+            for file in reversed(self._files):
+                closing.callback(file.abandon if self._folder.taken_over else file.close)
+
+    @property
+    def _files(self) -> list[AppendedFile | SegmentedFile]:
+        return [*filter(None, (self._metrics, self._rollouts, self._events))]
 
 
 class NoJournal(Journal):
@@ -66,7 +80,7 @@ class NoJournal(Journal):
     def _nothing(self, *_: Any, **__: Any) -> None:
         pass
 
-    metrics = event = rewind = flush = close = _nothing
+    metrics = rollouts = event = rewind = flush = close = _nothing
 
 
 def _open(path: Path, keep: Callable[[Row], bool] = lambda _: True) -> AppendedFile | SegmentedFile:

@@ -60,9 +60,12 @@ def make_job(
         derived["MESHRUN_SECRETS"] = " ".join(secrets)
     modules = [text.partition(":")[0] for text in _texts(config.to_dict()) if is_plugin_name(text)]
     extras = [*launcher.extras, *_extras(config)]
+    folders = [*filter(None, [config.eval.shipped_folder])]
+    if folders and not os.path.isdir(folders[0]):
+        raise InputError(f"eval.include_path={folders[0]} is not a folder. Name one with tasks' YAML files.")
     return Job(
         arguments=[command, SNAPSHOT_CONFIG, *overrides, *_absolute_paths(config), *flags],
-        snapshot=take_snapshot(yaml.safe_dump(tree, sort_keys=False), site, extras, modules),
+        snapshot=take_snapshot(yaml.safe_dump(tree, sort_keys=False), site, extras, modules, folders),
         run_dir=run_dir,
         name=job_name(run_dir),
         processes=launcher.processes,
@@ -103,6 +106,7 @@ def _extras(config: RunConfig) -> list[str]:
         "wandb": config.log.wandb,
         "tensorboard": config.log.tensorboard,
         "quantise": config.step.precision in ("fp8", "int8", "fp4"),
+        "eval": config.eval.tasks,
         "s3": "s3://" in _places(config),
     }
     return [extra for extra, needed in needs.items() if needed]
@@ -121,6 +125,8 @@ def _anchored(config: RunConfig) -> RunConfig:
     config = config.model_copy(update={"data": config.data.anchored()})
     if tokenizer not in ("bytes", "chars") and not is_remote(tokenizer) and as_path(tokenizer).exists():
         config = config.with_keys("data", tokenizer=str(as_path(tokenizer)))
+    if (tasks := config.eval.include_path) and not config.eval.shipped_folder:
+        config = config.with_keys("eval", include_path=str(as_path(tasks)))
     parent = run.branch_from and str(as_path(run.branch_from))
     return config.with_keys("run", dir=str(as_path(run.dir)), branch_from=parent)
 

@@ -4,7 +4,7 @@ start.sh           `bash start.sh ARGUMENTS...` runs `meshrun ARGUMENTS...` from
 setup.sh           the site's commands
 requirements.txt   the versions that an interpreter must have
 config.yaml        the config before overrides; an argument names it as `@snapshot`
-code/              meshrun, and the user's own modules
+code/              meshrun, and the user's own modules and benchmark tasks
 """
 
 import functools
@@ -90,11 +90,15 @@ class Snapshot:
 
 
 def take_snapshot(
-    config_yaml: str, site: Site, extras: Sequence[str] = (), modules: Iterable[str] = ()
+    config_yaml: str,
+    site: Site,
+    extras: Sequence[str] = (),
+    modules: Iterable[str] = (),
+    folders: Sequence[str] = (),
 ) -> Snapshot:
-    """`modules` are the user's own that the config names."""
+    """`modules` and `folders` are the user's own that the config names."""
     ours = {package: Path(find_spec(f"meshrun.{package}").origin).parent for package in PACKAGES}  # type: ignore
-    chosen, warnings = choose_files(ours, site.include, modules)
+    chosen, warnings = choose_files(ours, site.include, modules, folders)
     files, size = {"code/meshrun/__init__.py": b""}, 0  # A namespace would merge with the host's own meshrun.
     for name, path in chosen.items():
         if (size := size + path.stat().st_size) > MAX_BYTES:

@@ -21,20 +21,25 @@ _MOST_NAMED = 10
 
 
 def choose_files(
-    packages: Mapping[str, Path], include: Sequence[str], modules: Iterable[str]
+    packages: Mapping[str, Path], include: Sequence[str], modules: Iterable[str], folders: Sequence[str] = ()
 ) -> tuple[Files, list[str]]:
-    """Of meshrun's `packages` and the user's code, with warnings. `modules` are those that the config names."""
+    """Of meshrun's `packages` and the user's code, with warnings.
+
+    The config names `modules`, and `folders`, which keep their paths from the working directory.
+    """
     included = [Path(name).expanduser().absolute() for name in include]
     if missing := [path for path in included if not path.exists()]:
         raise InputError(f"The site's `include` names {missing[0]}, which does not exist.")
     ours = _files_of({f"meshrun/{name}": folder for name, folder in packages.items()})
     theirs = _files_of({path.name: path for path in [*_importable(packages.values()), *included]})
+    named = {name: Path(name).absolute() for name in folders}
+    theirs |= _files_of(named)
     files = ours | theirs
 
     # An installed meshrun may lie in an ignored environment, and those rules are not about its files.
     is_checkout = (packages["cli"].parent / ".git").exists()
     ignored, warnings = _ignored({*(files if is_checkout else theirs).values()})
-    for root in included:
+    for root in (*included, *named.values()):
         if (asked := {path for path in theirs.values() if path.is_relative_to(root)}) <= ignored:
             ignored -= asked
     left_out = {name for name, path in files.items() if path in ignored}

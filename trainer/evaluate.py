@@ -1,4 +1,4 @@
-"""The loss over whole evaluation sets."""
+"""The loss over whole evaluation sets, and benchmarks' scores during training."""
 
 import contextlib
 import math
@@ -10,7 +10,11 @@ import numpy as np
 
 from ..configs.data import SYNTHETIC
 from ..corpus import Corpus
-from ..models.trees import Params
+from ..inference.harness import Benchmarks
+from ..inference.model import Model
+from ..journal.lines import BENCHMARK
+from ..models.sharded import OTHERS
+from ..models.trees import Params, overlaid
 from .data.loader import EvalBatches
 from .data.source import BatchSource
 from .objective import TEXT_BYTES, Objective
@@ -55,6 +59,24 @@ def as_metrics(result: dict[str, Any]) -> dict[str, float]:
         for name, one in named.items()
         for key in one
         if key not in ("tokens", "sets")
+    }
+
+
+def benchmark_metrics(
+    benchmarks: Benchmarks, model: Model, params: Params, frozen: Params, on_progress: Callable[[], None]
+) -> dict[str, float]:
+    """For `metrics.jsonl`: `benchmark/TASK/METRIC`. `model` keeps its compiled programs, but not the weights."""
+    # Without adapters, what is frozen is a reference.
+    base = {k: v for k, v in frozen.items() if model.served.model.config.model.lora and k != OTHERS}
+    model.weights = model.served.prepare(overlaid(base, params))
+    try:
+        scores = benchmarks.run(model, on_progress)
+    finally:
+        model.weights = {}
+    return {
+        f"{BENCHMARK}{task}/{name}": math.nan if value is None else value
+        for task, each in scores.items()
+        for name, value in each.items()
     }
 
 

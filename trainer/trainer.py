@@ -12,6 +12,9 @@ from ..checkpointing.anomalies import Anomaly, LossSpike, SilentDataCorruption
 from ..checkpointing.manager import CheckpointManager
 from ..configs.hub.init_from import KEY
 from ..corpus.cache import CacheLost
+from ..inference.harness import BenchmarkFailed, Benchmarks
+from ..inference.model import Model
+from ..inference.served import ServedModel
 from ..journal.faults import without_secrets
 from ..journal.goodput import GoodputTracker
 from ..journal.lines import Row
@@ -26,7 +29,7 @@ from ..runtime.console import say
 from ..runtime.signals import Interrupts
 from ..sharding.placement import stored_shapes, to_stored
 from .data.loader import TrainBatches
-from .evaluate import as_metrics, evaluate
+from .evaluate import as_metrics, benchmark_metrics, evaluate
 from .loss_stats import LossStats
 from .memory import explaining_shortage, release_freed_memory
 from .monitor.banner import introduce
@@ -54,9 +57,11 @@ class Trainer:
     ) -> None:
         """Restores the run and compiles its step. `services` closes what starts here. Only the leader has a lock."""
         self.folder, self.corpus = plan.folder, plan.corpus
+        benchmarks = Benchmarks(plan.config, self.corpus.tokenizer) if plan.config.eval.tasks else None
         use_compile_cache(self.folder)
         self.train_step = TrainStep(model := ShardedModel.on(plan.config, jax.devices()))
         self.config = config = model.config
+        self._benchmarks = benchmarks and (benchmarks, Model(ServedModel(model), {}, self.corpus.tokenizer))
 
         start = services.enter_context
         self.goodput = goodput = GoodputTracker(began, usd_per_hour(config, jax.devices()))
@@ -85,6 +90,7 @@ class Trainer:
         self.batch_source = make_batch_source(self.train_step.objective, self.corpus.tokenizer)
         if isinstance(rollouts := self.batch_source, Rollouts):
             rollouts.on_progress, rollouts.waiting = self.watchdog.progress, self.watchdog.paused
+            rollouts.on_samples = self.logger.note_samples
         self._go_on_from_state()
         services.callback(lambda: self.batches.close())
         start(goodput.during("steps"))
@@ -134,7 +140,9 @@ class Trainer:
         """Logs, evaluates and saves, as far as they are due. Returns whether to go on."""
         config, step, last = self.config, self.step, self.config.run.steps
         stopping = self.interrupts.should_stop() or step == last
-        evaluating = bool(self.corpus.eval) and (step % config.eval.every == 0 or step == last)
+        evaluating = bool(self.corpus.eval or self._benchmarks) and (
+            step % config.eval.every == 0 or step == last
+        )
         logging = evaluating or step % config.log.every == 0 or step == last
         if not (stopping or evaluating or self.checkpoints.due(step)):
             if not logging:
@@ -183,11 +191,18 @@ class Trainer:
 
     def _evaluate(self) -> dict[str, float]:
         with self.goodput.during("eval"), TraceAnnotation(PAUSE):
-            objective, params = self.train_step.objective, self.state.params
-            result = evaluate(
-                objective, params, self.frozen, self.corpus, self.watchdog.expect, self.batch_source
-            )
-            return as_metrics(result)
+            objective, weights, found = self.train_step.objective, (self.state.params, self.frozen), {}
+            if self.corpus.eval:
+                result = evaluate(objective, *weights, self.corpus, self.watchdog.expect, self.batch_source)
+                found |= as_metrics(result)
+            try:
+                if self._benchmarks:
+                    found |= benchmark_metrics(*self._benchmarks, *weights, self.watchdog.progress)
+            except BenchmarkFailed as failure:  # Such as a perplexity that overflows early in a run.
+                cause = without_secrets(str(failure))
+                self.journal.event("benchmark_failed", step=self.step, error=cause)
+                say(f"{cause.rstrip('.')}. Training goes on.")
+            return found
 
     def _roll_back(self, anomaly: Anomaly) -> None:
         with self.goodput.during("startup"):
@@ -250,7 +265,7 @@ class Trainer:
             self.folder.write_versions()
             self.corpus.tokenizer.save(self.folder.path)
             self.folder.write_config(plan.config.to_yaml())
-        with Journal(self.folder) as journal:
+        with Journal(self.folder, rollouts=plan.config.task.on_policy) as journal:
             self.goodput.carry_on(self.folder)
             finished = False
             try:

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import plotly.graph_objects as go
 
-from .columns import EVAL_SET
+from ..lines import BENCHMARK
+from .columns import EVAL_SET, REWARD
 from .curves import BUCKETS, Array, Curve
 from .incidents import incidents_of
 from .runs import Run
@@ -38,6 +39,12 @@ _FURTHER = {
     "gpu_utilisation": ("GPU utilisation", ".1~%"),
     "gpu_watts": ("GPU power, watts", ",.0f"),
 }
+_OF_COMPLETIONS = {
+    "completion_length": "Completion length, tokens",
+    "entropy": "Entropy, nats a token",
+    "kl": "KL divergence, nats a token",
+}
+_MOST_BENCHMARKS = 12
 _MOST_IN_A_LABEL = 4
 _MOST_LARGE_MARKS = 10
 
@@ -52,16 +59,25 @@ class Charts:
         self._incidents = {run: _labels(run) for run in runs}
 
     def loss(self) -> go.Figure:
-        figure = _figure()
+        return self._smoothed("loss")
+
+    def reward(self) -> go.Figure:
+        figure = self._smoothed("reward")
         for run in self._runs:
-            raw = run.curve("loss")
-            self._line(figure, run, raw, opacity=0.3, showlegend=False, line_width=1)
-            self._line(figure, run, mean := raw.smoothed(self._target.window))
-            self._mark_incidents(figure, run, mean)
-            skipped = run.steps[np.isnan(run.metrics["loss"] + run.metrics["grad_norm"])]
-            steps = Curve(skipped, skipped).thinned().x
-            _mark(figure, "not finite", mean, steps, [_plain(f"{run.name}: not finite")] * len(steps))
+            self._line(figure, run, run.curve("eval_reward"), ", held out", dots=True, line_dash="dash")
+            functions = [metric for metric in run.metrics if metric.startswith(REWARD)]
+            for metric, dash in zip(functions, itertools.cycle(_DASHES)):
+                mean, suffix = run.curve(metric).smoothed(self._target.window), metric.removeprefix(REWARD)
+                self._line(figure, run, mean, f": {suffix}", line_dash=dash, line_width=1.2)
         return figure
+
+    def of_completions(self) -> dict[str, go.Figure]:
+        figures = {title: self._of_metric(metric) for metric, title in _OF_COMPLETIONS.items()}
+        return {title: figure for title, figure in figures.items() if figure.data}
+
+    def benchmarks(self) -> dict[str, go.Figure]:
+        metrics = [*dict.fromkeys(metric for run in self._runs for metric in run.benchmarks)]
+        return {x.removeprefix(BENCHMARK): self._of_metric(x, dots=True) for x in metrics[:_MOST_BENCHMARKS]}
 
     def evaluation(self) -> go.Figure:
         figure = self._of_metric("eval_loss", dots=True)
@@ -115,6 +131,18 @@ class Charts:
             for metric, (title, form) in _FURTHER.items()
         }
         return {title: figure for title, figure in figures.items() if figure.data}
+
+    def _smoothed(self, metric: str) -> go.Figure:
+        figure = _figure()
+        for run in self._runs:
+            raw = run.curve(metric)
+            self._line(figure, run, raw, opacity=0.3, showlegend=False, line_width=1)
+            self._line(figure, run, mean := raw.smoothed(self._target.window))
+            self._mark_incidents(figure, run, mean)
+            skipped = run.steps[np.isnan(run.metrics["loss"] + run.metrics["grad_norm"])]
+            steps = Curve(skipped, skipped).thinned().x
+            _mark(figure, "not finite", mean, steps, [_plain(f"{run.name}: not finite")] * len(steps))
+        return figure
 
     def _of_metric(self, metric: str, dots: bool = False) -> go.Figure:
         figure = _figure()

@@ -9,20 +9,22 @@ import pyarrow
 import pyarrow.json
 
 from ...common.paths import Path
-from ..lines import parse_row, raw_lines
+from ..lines import BENCHMARK, parse_row, raw_lines
 from .curves import Array
 
 METRICS = (
     *("step", "loss", "eval_loss", "grad_norm", "lr", "tokens", "step_seconds", "tokens_per_s", "mfu"),
     *("elapsed_seconds", "cost_usd", "energy_kwh"),
     *("memory_gib", "data_wait_seconds", "gpu_utilisation", "gpu_watts"),
+    *("reward", "eval_reward", "completion_length", "entropy", "kl"),
 )
-EVAL_SET = "eval_loss/"
+EVAL_SET, REWARD = "eval_loss/", "reward/"
+_FAMILIES = (EVAL_SET, REWARD, BENCHMARK)
 _BATCH = 20_000
 
 
 def read_columns(path: Path) -> dict[str, Array]:
-    """All of `METRICS` and each evaluation set's loss, with NaN where a row has no value."""
+    """All of `METRICS` and those of each evaluation set, reward and benchmark. NaN where a row has no value."""
     pieces = [piece for lines in itertools.batched(raw_lines(path), _BATCH) if (piece := _piece(lines))]
     return {
         name: np.concatenate([[], *(piece.get(name, piece["step"] * np.nan) for piece in pieces)])
@@ -37,5 +39,7 @@ def _piece(lines: Sequence[bytes]) -> dict[str, Array]:
         if not (whole := b"".join(filter(parse_row, lines))):
             return {}
         table = pyarrow.json.read_json(io.BytesIO(whole))
-    wanted = [name for name in table.column_names if name in METRICS or name.startswith(EVAL_SET)]
-    return {name: table[name].to_numpy().astype(float) for name in wanted}
+    wanted = [name for name in table.column_names if name in METRICS or name.startswith(_FAMILIES)]
+    # A task of the user's may log an array as `entropy`.
+    scalars = [name for name in wanted if not pyarrow.types.is_nested(table[name].type)]
+    return {name: table[name].to_numpy().astype(float) for name in scalars}

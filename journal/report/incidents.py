@@ -16,6 +16,7 @@ _FAULTS = {
     "silent_host": "{host} stopped answering.",
     "slow_host": "{cause}",
     "save_failed": "A save failed: {error}",
+    "benchmark_failed": "{error}",
     "local_save_failed": "A local save failed: {error}",
     "damaged_checkpoint": "The checkpoint of step {checkpoint} is damaged: {cause}.",
     "miscomputed": "A chip computed wrongly: {symptom}.",

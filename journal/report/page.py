@@ -26,6 +26,8 @@ def render(runs: Sequence[Run], loss: float | None) -> str:
         runs=runs,
         target=target,
         loss_given=loss is not None,
+        # A policy gradient's loss stays near 0, so there is none to reach.
+        by_loss=loss is not None or any(run.last("reward") is None for run in runs),
         tables=tables,
         charts=Charts(runs, target),
         colours=colours_of(runs),

@@ -13,9 +13,12 @@ from ...common.paths import as_path
 from ...common.yaml_text import MAX_STORED_BYTES, parse_yaml
 from ..folder import RunFolder
 from ..goodput import read_goodput
-from ..lines import Row
+from ..lines import BENCHMARK, Row
+from ..rollouts import read_rollouts
 from .columns import read_columns
 from .curves import Array, Curve
+
+_MOST_ROLLOUTS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,6 +30,15 @@ class Run:
     """A value for each logged step, NaN where there is none."""
     events: list[Row]
     goodput: Row | None
+    rollouts: Sequence[Row] = ()
+    """A few lines, from all over the run."""
+
+    @property
+    def benchmarks(self) -> list[str]:
+        """Their metrics, those of the tasks that the config names before their members'."""
+        named = re.findall(r"[^\s\[\],]+", self.config.get("eval.tasks", ""))
+        found = [metric for metric in self.metrics if metric.startswith(BENCHMARK)]
+        return sorted(found, key=lambda metric: metric.split("/")[1] not in named)
 
     @property
     def steps(self) -> Array:
@@ -42,7 +54,7 @@ class Run:
         return int(self.steps[-1]) if len(self.steps) else self.first_step
 
     def curve(self, metric: str) -> Curve:
-        values = self.metrics[metric]
+        values = self.metrics.get(metric, self.steps * np.nan)
         known = np.isfinite(values)
         return Curve(self.steps[known], values[known])
 
@@ -107,6 +119,7 @@ def _read(path: str, name: str) -> Run:
             read_columns(folder.metrics_path),
             folder.events(),
             read_goodput(folder),
+            read_rollouts(folder.rollouts_path, _MOST_ROLLOUTS),
         )
     except InputError:
         raise

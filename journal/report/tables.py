@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..endings import STATE_BY_LAST_EVENT
+from ..lines import BENCHMARK
+from ..rollouts import printable
 from .incidents import incidents_of
 from .runs import Run, spent_before
 from .speed import rows_by_setup
@@ -28,6 +30,8 @@ class PageTable(NamedTuple):
 
 
 def overview(runs: Sequence[Run]) -> PageTable:
+    rewards = ("reward", "eval_reward") if any(run.last("reward") is not None for run in runs) else ()
+
     def cells(run: Run) -> Cells:
         state = (
             STATE_BY_LAST_EVENT.get(run.events[-1]["event"], "unfinished") if run.events else "not started"
@@ -37,6 +41,7 @@ def overview(runs: Sequence[Run]) -> PageTable:
             state if len(run.steps) else f"{state}, no metrics yet",
             f"{run.last_step:,}",
             _number(run.last("tokens"), ",.0f"),
+            *(_number(run.last(metric), ".4f") for metric in rewards),
             _number(run.metrics["loss"][-1] if len(run.steps) else None, ".4f"),
             _number(run.last("eval_loss"), ".4f"),
             _duration(run.seconds()[-1]) + _star(run, -1) if len(run.steps) else UNKNOWN,
@@ -46,10 +51,33 @@ def overview(runs: Sequence[Run]) -> PageTable:
         ]
 
     head = ["Run", "State", "Step", "Tokens", "Loss", "Evaluation", "Time", "Cost", "Energy", "Goodput"]
+    head[4:4] = ["Reward", "Held-out reward"] if rewards else []
     old = any(len(run.steps) and _star(run, 0) for run in runs)
     return PageTable(
         head, list(map(cells, runs)), (["* Time in steps only: no wall time was recorded."] if old else [])
     )
+
+
+def benchmarks(runs: Sequence[Run]) -> PageTable:
+    rows: list[Cells] = [
+        [metric.removeprefix(BENCHMARK), *(_number(run.last(metric), ".5g") for run in runs)]
+        for metric in dict.fromkeys(metric for run in runs for metric in run.benchmarks)
+    ]
+    return PageTable(["Task and metric", *runs], rows)
+
+
+def completions(runs: Sequence[Run]) -> PageTable:
+    rows: list[Cells] = [
+        [run, f"{line['step']:,}", _number(each.get("reward"), ".4g")]
+        + [printable(each[key], keep="\n\t") for key in ("prompt", "completion", "finish")]
+        for run in runs
+        for line in reversed(run.rollouts)
+        for each in line["samples"]
+    ]
+    notes = [
+        "With rewards, a step shows the best and the worst of one group. rollouts.jsonl has every logged step."
+    ]
+    return PageTable(["Run", "Step", "Reward", "Prompt", "Completion", "Finish"], rows, notes)
 
 
 def to_target(runs: Sequence[Run], target: Target) -> PageTable:

@@ -2,7 +2,8 @@
 
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from statistics import fmean
 
 from ...journal import Journal
 from ...journal.goodput import GoodputTracker
@@ -11,7 +12,9 @@ from ...journal.trackers import Trackers
 from ...runtime import hosts
 from ...runtime.console import in_notebook, say, unheard
 from ..plan import RunPlan
+from ..tasks.samples import Sample
 from .cell import Cell
+from .completions import examples
 from .gauges import Gauges
 from .screens import Lines, LiveLine
 
@@ -29,6 +32,7 @@ class MetricsLogger(contextlib.ExitStack):
         super().__init__()
         self._journal, self._callback, self._stop = journal, callback, stop
         self.callback_error: Exception | None = None
+        self._plan, self._samples = plan, dict[int, Sequence[Sample]]()
         self._trackers = None
         if hosts.is_leader():
             self._trackers = self.enter_context(Trackers(plan.folder, plan.config, say))
@@ -41,13 +45,21 @@ class MetricsLogger(contextlib.ExitStack):
         if self._trackers:
             self._trackers.rewind(step)
 
+    def note_samples(self, step: int, samples: Sequence[Sample]) -> None:
+        """A step may be logged only once the next has sampled."""
+        self._samples = {step - 1: self._samples.get(step - 1, ()), step: samples}
+
     def log(self, step: int, values: Row, step_seconds: float, data_wait_seconds: float) -> None:
+        if samples := self._samples.pop(step, None):
+            values = {"completion_length": fmean(len(each.completion.tokens) for each in samples)} | values
         row = {"step": step} | values | self._gauges.read(step, step_seconds, data_wait_seconds)
         self._journal.metrics(row)
+        if shown := examples(samples, self._plan.config, self._plan.corpus.tokenizer) if samples else []:
+            self._journal.rollouts(step, shown)
         if self._trackers:
             self._trackers.metrics(row)
         with unheard():
-            self._screen.show(row)
+            self._screen.show(row, shown)
         if self._callback and not self.callback_error:
             try:
                 self._callback(dict(row))

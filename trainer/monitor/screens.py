@@ -2,15 +2,23 @@
 
 import datetime
 import sys
+import time
+from collections.abc import Sequence
 
 from tqdm import tqdm
 
-from ...journal.lines import Row
+from ...journal.lines import BENCHMARK, Row
+from ...journal.rollouts import printable
 from ...runtime.console import say, unheard
+from .completions import shortened
+
+_OF_COMPLETIONS = {"completion_length": "length {:.1f}", "entropy": "entropy {:.3f}", "kl": "kl {:.4f}"}
+_MOST_SCORES = 6
+_SAMPLE_SECONDS = 20
 
 
 class Lines:
-    """A plain line for each logged step."""
+    """A plain line for each logged step, and one for its best completion."""
 
     def __init__(self, steps: int) -> None:
         self.steps = steps
@@ -18,21 +26,23 @@ class Lines:
     def rewind(self, step: int) -> None:
         pass
 
-    def show(self, row: Row) -> None:
-        say(progress_line(row, self.steps))
+    def show(self, row: Row, samples: Sequence[Row] = ()) -> None:
+        say("\n".join([progress_line(row, self.steps), *map(sample_line, samples[:1])]))
 
     def close(self) -> None:
         pass
 
 
 class LiveLine(Lines):
-    """One line that rewrites itself. Evaluations scroll past above it."""
+    """One line that rewrites itself. Evaluations, and now and then a completion, scroll past above it."""
 
     _bar: tqdm | None = None
+    _sample_at = 0.0
 
-    def show(self, row: Row) -> None:
-        if "eval_loss" in row:
-            super().show(row)
+    def show(self, row: Row, samples: Sequence[Row] = ()) -> None:
+        if _evaluation(row) or (samples and time.monotonic() >= self._sample_at):
+            self._sample_at = time.monotonic() + _SAMPLE_SECONDS
+            super().show(row, samples)
         text = progress_line(row, self.steps, brief=True)
         if self._bar is None:
             self._bar = tqdm(
@@ -50,16 +60,40 @@ class LiveLine(Lines):
 def progress_line(row: Row, steps: int, brief: bool = False) -> str:
     """A brief one fits 80 columns."""
     left = datetime.timedelta(seconds=round((steps - row["step"]) * row["step_seconds"]))
-    evaluation = [name for name in row if name.startswith(("eval_loss", "eval_accuracy"))]
+    sampled = "completion_length" in row
+    lengthy = not (brief and sampled)
+    of_completions = [
+        form.format(row[name]) for name, form in _OF_COMPLETIONS.items() if sampled and name in row
+    ]
     parts = [
         f"step {row['step']:>{len(str(steps))}}/{steps}",
-        f"loss {row['loss']:.4f}",
+        f"{(lead := leading_metric(row))} {row[lead]:.4f}",
+        *(f"{name} {row[name]:.3f}" for name in row if name.startswith("reward/") and sampled and not brief),
+        *of_completions[: 2 if brief else None],
         *([] if brief else [f"lr {row['lr']:.2e}"]),
-        f"{row['tokens_per_s']:,.0f} tokens/s",
-        *([f"MFU {row['mfu']:.1%}"] if row["mfu"] else []),
-        f"{row['memory_gib']:.1f} GiB",
+        *([f"{row['tokens_per_s']:,.0f} tokens/s"] if lengthy else []),
+        *([f"MFU {row['mfu']:.1%}"] if row["mfu"] and lengthy else []),
+        *([f"{row['memory_gib']:.1f} GiB"] if lengthy else []),
         f"{left} left",
         *([f"${row['cost_usd']:,.2f}"] if row["cost_usd"] and not brief else []),
-        *(f"{name} {row[name]:.4f}" for name in evaluation if not brief),
+        *(f"{name.removeprefix(BENCHMARK)} {row[name]:.4f}" for name in _evaluation(row) if not brief),
     ]
     return "  ".join(parts)
+
+
+def sample_line(sample: Row, width: int = 60) -> str:
+    prompt, completion = (shortened(printable(sample[key]), width) for key in ("prompt", "completion"))
+    return f"  {prompt} -> {completion}" + (
+        f"  (reward {sample['reward']:.3g})" if "reward" in sample else ""
+    )
+
+
+def leading_metric(row: Row) -> str:
+    """A policy gradient's loss stays near 0, however well the model does."""
+    return "reward" if "reward" in row and "completion_length" in row else "loss"
+
+
+def _evaluation(row: Row) -> list[str]:
+    held_out = (f"eval_{leading_metric(row)}", "eval_accuracy")
+    scores = [name for name in row if name.startswith(BENCHMARK)]
+    return [name for name in row if name.partition("/")[0] in held_out] + scores[:_MOST_SCORES]
