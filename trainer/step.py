@@ -35,7 +35,8 @@ class TrainStep:
         self.model, self.config, self.objective = model, model.config, Objective(model)
         # A step that is only compiled may have no length yet, which would change nothing but constants.
         self.schedule = make_schedule(self.config.optimizer, self.config.run.steps or DEFAULT_STEPS)
-        self.optimizer = make_optimizer(model, self.schedule)
+        # A user's optimiser asks for the rate with its own count, which is of updates.
+        self.optimizer = make_optimizer(model, lambda count: self.schedule(count // self.config.task.updates))
         self.placements: Any = self._place_state()
         self.frozen_placements: Any = model.frozen(self.objective.task.needs_reference)
         self.state_shapes: TrainState = live_shapes(self.placements)
@@ -53,19 +54,24 @@ class TrainStep:
     def train_step(
         self, state: TrainState, batch: Batch, frozen: Params = None
     ) -> tuple[TrainState, Metrics]:
-        if (updates := self.config.task.updates) == 1:
-            return self._one_update(state, batch, frozen)
+        config = self.config
+        if config.task.updates == 1:
+            state, (metrics, finite) = self._one_update(state, batch, frozen)
+        else:
+            state, (metrics, finite) = jax.lax.scan(
+                lambda state, _: self._one_update(state, batch, frozen), state, length=config.task.updates
+            )
+            metrics, finite = jax.tree.map(lambda each: each.mean(0), metrics), finite.all()
+        new_mixture = jnp.isin(state.step, jnp.array([start for start, _ in config.data.phases()]))
+        step = state.step + 1
+        stats = state.health.forgetting(new_mixture | (not self.objective.task.loss_tells_health))
+        stats = stats.after(step, metrics["loss"], finite, config.recovery)
+        return dataclasses.replace(state, step=step, health=stats), metrics
 
-        def again(state: TrainState, _: None) -> tuple[TrainState, Metrics]:
-            after, metrics = self._one_update(state, batch, frozen)
-            return dataclasses.replace(after, step=state.step), metrics
-
-        state, metrics = jax.lax.scan(again, state, length=updates)
-        return dataclasses.replace(state, step=state.step + 1), jax.tree.map(
-            lambda each: each.mean(0), metrics
-        )
-
-    def _one_update(self, state: TrainState, batch: Batch, frozen: Params) -> tuple[TrainState, Metrics]:
+    def _one_update(
+        self, state: TrainState, batch: Batch, frozen: Params
+    ) -> tuple[TrainState, tuple[Metrics, Array]]:
+        """With its metrics, and whether all was finite."""
         config, scales_loss = self.config, self.model.compute.dtype == jnp.float16
         # The objective is a sum, so the scale that suits a mean is divided by about the number of its terms.
         scale = state.loss_scale.value / config.data.tokens_per_step if scales_loss else 1.0
@@ -100,11 +106,7 @@ class TrainStep:
             metrics["loss_scale"], loss_scale = loss_scale.value, loss_scale.after(overflowed=~finite)
             # An overflow that a smaller scale will cure is routine, and no sign of a diverging run.
             finite |= jnp.isfinite(loss.total) & (state.loss_scale.value > 1)
-        new_mixture = jnp.isin(state.step, jnp.array([start for start, _ in config.data.phases()]))
-        step = state.step + 1
-        stats = state.health.forgetting(new_mixture | (not self.objective.task.loss_tells_health))
-        stats = stats.after(step, metrics["loss"], finite, config.recovery)
-        return TrainState(step, params, opt_state, stats, loss_scale), metrics
+        return TrainState(state.step, params, opt_state, state.health, loss_scale), (metrics, finite)
 
     def initial_state(self) -> TrainState:
         return self.initialise(imported(self.model, self.model.trained))

@@ -12,17 +12,17 @@ import numpy as np
 
 from ...configs import RunConfig
 from ...configs.data import Source
-from ..chat.messages import holds_messages
 from ..chat.prompts import PromptEncoder
 from ..readers import Record
 from ..tokenizer import Tokenizer
 from ..tokens import Ids
 from . import layouts
+from .answers import right_answers
 from .base import Examples, Unusable
 from .conversations import Conversations
 from .layouts import Fields, is_blank
 
-_RULES = 1
+_RULES = 2
 """Raise it when the same records would give other rows or counts."""
 
 
@@ -31,7 +31,7 @@ class Prompts(Conversations):
         super().__init__(config, tokenizer)
         self._encoder = PromptEncoder(tokenizer, self.default_template)
         self._longest = config.data.seq_len - config.completion_tokens
-        self._columns = sorted({reward.column for reward in config.task.rewards if reward.column})
+        self._columns = sorted({(each.name, each.column) for each in config.task.rewards if each.column})
         self._room = (
             (config.task.record_bytes or 4096 + 8 * config.data.seq_len) if config.task.rewards else 0
         )
@@ -46,18 +46,27 @@ class Prompts(Conversations):
     def encode(self, record: Record, source: Source, counts: Counter[str]) -> Iterator[Ids]:
         fields = Fields(record, source.columns)
         prompt = self._prompt(fields, source)
-        tokens = self._encoder.encode(prompt, tools=record.get("tools"))
+        if layouts.template_arguments(fields):
+            raise ValueError(
+                "'chat_template_kwargs' is not applied to prompts. Remove it, and set those variables in a "
+                "data.chat_template."
+            )
+        tools = None if isinstance(prompt, str) else layouts.tools(fields, prompt)
+        tokens = self._encoder.encode(prompt, tools=tools)
         if len(tokens) > self._longest:
             raise Unusable(
                 f"a prompt of over {self._longest:,} tokens", "raise data.seq_len, or lower task.max_tokens"
             )
-        for column in self._columns:
+        for reward, column in self._columns:
             if column not in record:
                 raise fields.lacks(
                     f"{column!r}, which a reward compares with", "or set the reward's `column`"
                 )
-            if is_blank(record[column]):
+            answers = right_answers(reward, record[column])
+            if is_blank(record[column]) or "" in answers:
                 raise Unusable(f"an empty {column!r}")
+            if None in answers:
+                raise Unusable(f"no number in {column!r}", "use exact_match, or a reward of your own")
         kept = {**record, "prompt": prompt}
         stored = json.dumps(kept, ensure_ascii=False, default=str).encode() if self._room else b""
         if len(stored) > self._room:
@@ -77,14 +86,20 @@ class Prompts(Conversations):
 
     def _prompt(self, fields: Fields, source: Source) -> Any:
         """Of a whole conversation, all before the last reply."""
-        names = ("prompt", *layouts.MESSAGES) if source.field == "text" else (source.field,)
+        names = ("prompt", "instruction", *layouts.MESSAGES) if source.field == "text" else (source.field,)
         if not (name := fields.find(*names)):
-            raise fields.lacks(repr(names[0]), "or set the source's `field`")
-        if is_blank(fields.record[name]):
+            raise fields.lacks(
+                repr(names[0]),
+                "such as {prompt: question} for text as it is, or {instruction: question} for the chat template",
+            )
+        if is_blank(value := fields.record[name]) or not str(value).strip():
             raise Unusable("an empty prompt")
-        if fields.is_plain(name) and not holds_messages(fields.record[name]):
+        if name == "instruction":
+            messages = layouts.instruction(fields)
+        elif fields.is_plain(name):
             return fields.text(name)
-        messages = fields.turns(name, "user")
+        else:
+            messages = layouts.history(fields) + fields.turns(name, "user")
         while name != "prompt" and messages[1:] and messages[-1]["role"] == "assistant":
             messages.pop()
         return layouts.system_prompt(fields, messages) + messages

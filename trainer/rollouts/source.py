@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator
 from ...corpus import Tokenizer
 from ...corpus.examples.prompts import unpack_prompt
 from ...inference.model import Model
-from ...inference.requests import Sampling
+from ...inference.requests import Completion, Sampling
 from ...inference.served import ServedModel
 from ...models.sharded import OTHERS
 from ...models.trees import overlaid
@@ -25,6 +25,7 @@ class Rollouts(BatchSource):
     def __init__(self, objective: Objective, tokenizer: Tokenizer) -> None:
         super().__init__(objective)
         self._model, self._rewards = Model(ServedModel(objective.model), {}, tokenizer), Rewards(self.config)
+        self._steps_done = self.config.run.steps
         self.on_samples: Callable[[int, list[Sample]], None] = lambda step, samples: None
         """Hears of each training step's."""
         self.waiting: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
@@ -45,9 +46,11 @@ class Rollouts(BatchSource):
                     )
                 self._model.weights = overlaid(base, served.prepare(params))
                 del params, frozen
+                self._steps_done = number if training else self._steps_done
                 samples = self._samples(batch, number + 1, training)
                 self._model.weights = {}  # The step needs the room.
                 if training:
+                    self._steps_done += 1
                     self.on_samples(number + 1, samples)
                 yield placed(self.objective.task.from_samples(samples, len(rows)), rows, like)
 
@@ -59,8 +62,8 @@ class Rollouts(BatchSource):
         prompts, records = zip(*pairs, strict=True)
         sampling = Sampling(config.completion_tokens, task.temperature, seed=config.run.seed % 2**32)
         completions = self._model.complete(prompts, sampling, [training, step], on_progress=self.on_progress)
-        texts, tokens = [each.text for each in completions], [each.tokens for each in completions]
-        scores = self._scores(records, texts, tokens, step) if task.rewards else {}
+        texts, tokens = [*map(self._plain_text, completions)], [each.tokens for each in completions]
+        scores = self._scores(records, texts, tokens, self._steps_done) if task.rewards else {}
         return [
             Sample(
                 prompts[n],
@@ -70,6 +73,14 @@ class Rollouts(BatchSource):
             )
             for n, completion in enumerate(completions)
         ]
+
+    def _plain_text(self, completion: Completion) -> str:
+        """Without special tokens, as rewards that were written for TRL expect."""
+        tokenizer, said = (
+            self._model.tokenizer,
+            completion.tokens[: -1 if completion.finish == "stop" else None],
+        )
+        return tokenizer.decode(token for token in said if token not in tokenizer.special_ids)
 
     def _scores(self, *arguments: object) -> dict[str, list[float | None]]:
         """One host asks, so that all get the same from a function that is slow, costly or random."""

@@ -39,7 +39,10 @@ class GRPO(Task):
         by_function = np.array([[*each.rewards.values()] for each in samples], float).reshape(
             count, len(task.rewards)
         )
-        rewards = np.nansum(by_function * [each.weight for each in task.rewards], 1)
+        unscored = np.isnan(by_function).all(1)
+        rewards = np.where(
+            unscored, np.nan, np.nansum(by_function * [each.weight for each in task.rewards], 1)
+        )
         truncated = np.array([each.completion.finish == "length" for each in samples], bool)
         advantages = self.advantages(rewards.reshape(-1, task.samples))
 
@@ -48,7 +51,8 @@ class GRPO(Task):
         lengths, each_token = mask.sum(1, keepdims=True), count / max(mask.sum(), 1)
         shares = {"tokens": each_token, "completions": 1 / np.maximum(lengths, 1), "max_tokens": 1 / most}
         logged = {
-            "reward": rewards,
+            "reward": _filled(rewards),
+            "unscored": unscored,
             "completion_length": sampled.sum(1),
             # The mean surprise of what was drawn estimates it without bias.
             "entropy": -batch["sampler_logprobs"][:count].sum(1) * count / max(sampled.sum(), 1),
@@ -56,7 +60,7 @@ class GRPO(Task):
             "flat_groups": np.repeat(~advantages.any(1), task.samples),
         }
         for name, scores in zip(task.reward_names, by_function.T, strict=True) if task.rewards[1:] else ():
-            logged[f"reward/{name}"] = np.nan_to_num(scores) * count / max(np.isfinite(scores).sum(), 1)
+            logged[f"reward/{name}"] = _filled(scores)
         own = {
             "mask": mask,
             "weights": mask * shares[task.normalise],
@@ -71,11 +75,13 @@ class GRPO(Task):
     def advantages(
         self, rewards: Float[np.ndarray, "prompts samples"]
     ) -> Float[np.ndarray, "prompts samples"]:
-        # From the first, so that equal rewards give exactly 0 whatever their mean rounds to.
-        relative = rewards - rewards[:, :1]
-        centred = relative - relative.mean(1, keepdims=True)
-        deviation = relative.std(1, ddof=1, keepdims=True) + _SMALLEST_DEVIATION
-        return centred / deviation if self.config.task.scale_rewards else centred
+        """A reward of NaN is none: it is left out of its group, and gets 0."""
+        counts = np.isfinite(rewards).sum(1, keepdims=True)
+        # From the best, so that equal rewards give exactly 0 whatever their mean rounds to.
+        relative = rewards - np.fmax.reduce(rewards, 1, keepdims=True)
+        centred = np.nan_to_num(relative - np.nansum(relative, 1, keepdims=True) / np.maximum(counts, 1))
+        deviation = np.sqrt(np.square(centred).sum(1, keepdims=True) / np.maximum(counts - 1, 1))
+        return centred / (deviation + _SMALLEST_DEVIATION) if self.config.task.scale_rewards else centred
 
     def with_reference(self, reference: LanguageModel, batch: Batch) -> Batch:
         return batch | {"reference": self.logprobs(reference, batch)}
@@ -87,17 +93,18 @@ class GRPO(Task):
         old = jax.lax.stop_gradient(logprobs) if task.updates == 1 else sampler
         correction = jnp.minimum(jnp.exp(mask * (old - sampler)), _LARGEST_CORRECTION)
         log_ratio = mask * (logprobs - old)
+        ratio = token_ratio = jnp.exp(_bounded(log_ratio))
         if task.ratio == "completion":
-            log_ratio = log_ratio.sum(1, keepdims=True) / jnp.maximum(mask.sum(1, keepdims=True), 1)
-        ratio = jnp.exp(_bounded(log_ratio))
+            lengths = jnp.maximum(mask.sum(1, keepdims=True), 1)
+            ratio = jnp.exp(_bounded(log_ratio.sum(1, keepdims=True) / lengths))
         free, clipped = ratio * advantages, jnp.clip(ratio, 1 - task.clip[0], 1 + task.clip[1]) * advantages
         losses = -correction * jnp.where(clipped < free, clipped, free)
         by_token = {"clipped": clipped < free, "sampler_gap": jnp.abs(logprobs - sampler)}
         if self.needs_reference:
             difference = _bounded(mask * (batch["reference"] - logprobs))
-            by_token["kl"] = jnp.expm1(difference) - difference
-            # Without the ratio, this estimate has the divergence's value but not its gradient.
-            losses += task.beta * ratio * by_token["kl"]
+            # Without the token's own ratio, this estimate has the divergence's value but not its gradient.
+            by_token["kl"] = token_ratio * (jnp.expm1(difference) - difference)
+            losses += task.beta * by_token["kl"]
         metrics = {
             name.removeprefix(_LOGGED): x.sum() for name, x in batch.items() if name.startswith(_LOGGED)
         }
@@ -116,6 +123,11 @@ class GRPO(Task):
             model.logit_cap and model.logit_cap / temperature,
             self.compute.wire_dtype(hidden.dtype),
         )
+
+
+def _filled(scores: Float[np.ndarray, " batch"]) -> Float[np.ndarray, " batch"]:
+    """Their mean stands in for those that are missing, and so stays what it is."""
+    return np.nan_to_num(scores, nan=np.nansum(scores) / max(np.isfinite(scores).sum(), 1))
 
 
 def _bounded(log_ratio: Array) -> Array:
