@@ -95,7 +95,9 @@ class Decoding:
         def step(state: Any) -> Any:
             turn, memory, rows, new, logprobs = state
             busy = rows.filled < rows.stop
-            logits = constrain(model.logits(memory.hidden[0]), "batch", None)
+            logits = constrain(
+                model.logits(memory.hidden[0], self._served.model.compute.platform), "batch", None
+            )
             token, logprob = jax.vmap(sampler)(jax.vmap(jax.random.fold_in)(keys, rows.drawn + turn), logits)
             filled, ended = rows.filled + busy, busy & jnp.isin(token, stop_ids)
             tokens = rows.tokens.at[every_row, rows.filled].set(token, mode="drop")

@@ -82,7 +82,9 @@ class KVCache:
         values: Float[Array, "batch length heads width"],
     ) -> None:
         """Into an array of `[batch, heads, slots, width]`."""
-        self.stacks[self.run][name][self.place, jnp.arange(len(values))[:, None], :, positions] = values
+        # With a slice for the heads, XLA would transpose the whole cache to scatter into it.
+        rows, heads = jnp.arange(len(values))[:, None, None], jnp.arange(values.shape[2])
+        self.stacks[self.run][name][self.place, rows, heads, positions[..., None]] = values
 
     def reader(
         self, name: str

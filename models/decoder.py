@@ -13,6 +13,7 @@ from ..sharding.axes import RESIDUAL, constrain
 from ..sharding.context_parallel import can_balance
 from .context import Auxiliary, Cached, Context
 from .kernels.attention.plain import soft_cap
+from .kernels.matmul import suits_weight_first, weight_first
 from .layers.attention import Attention
 from .layers.block import Hidden, dropout
 from .layers.delta_net import GatedDeltaNet
@@ -36,9 +37,12 @@ class LanguageModel(nnx.Module):
     def head_weight(self) -> Float[Array, "padded_vocab embed"]:
         raise NotImplementedError
 
-    def logits(self, hidden: Float[Array, "*rows embed"]) -> Float[Array, "*rows vocab"]:
+    def logits(self, hidden: Float[Array, "*rows embed"], platform: str = "") -> Float[Array, "*rows vocab"]:
         head = self.head_weight.astype(hidden.dtype)
-        logits = jnp.einsum("...e,ve->...v", hidden, head, preferred_element_type=jnp.float32)
+        if suits_weight_first(hidden, platform):
+            logits = weight_first(hidden, head)
+        else:
+            logits = jnp.einsum("...e,ve->...v", hidden, head, preferred_element_type=jnp.float32)
         return soft_cap(logits[..., : self.vocab_size], self.logit_cap)
 
 

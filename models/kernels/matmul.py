@@ -14,6 +14,8 @@ type SortedRows = Float[Array, "rows inputs"]
 type Matrices = Float[Array, "groups inputs outputs"]
 type Sizes = Int[Array, " groups"]
 
+_FEW_ROWS = 64
+
 
 def project(
     x: Float[Array, "batch length inputs"], weight: Float[Array, "outputs inputs"], quantise: str | None
@@ -29,6 +31,19 @@ def project(
 
         return quantised_matmul(rows, weight, dimensions, quantise).reshape(*x.shape[:-1], -1)
     return jax.lax.dot_general(rows, weight, dimensions).reshape(*x.shape[:-1], -1)
+
+
+def suits_weight_first(x: Float[Array, "*rows inputs"], platform: str) -> bool:
+    return platform == "cpu" and on_one_device() and 1 < x.size // x.shape[-1] <= _FEW_ROWS
+
+
+def weight_first(
+    x: Float[Array, "*rows inputs"], weight: Float[Array, "outputs inputs"]
+) -> Float[Array, "*rows outputs"]:
+    """A CPU repacks its right operand for every product, which for a few rows takes a third of the time."""
+    product = jnp.einsum("oi,ri->or", weight, x.reshape(-1, x.shape[-1]), preferred_element_type=jnp.float32)
+    # Or XLA would fold the transpose into the product again.
+    return jax.lax.optimization_barrier(product).T.reshape(*x.shape[:-1], -1)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

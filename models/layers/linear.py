@@ -12,7 +12,7 @@ from ...configs.model import LoraConfig
 from ...sharding.axes import Axes, constrain, gathered, into_residual
 from ..context import Context
 from ..kernels.lookup import look_up
-from ..kernels.matmul import project
+from ..kernels.matmul import project, suits_weight_first, weight_first
 from .narrow import Quantised
 
 
@@ -71,7 +71,11 @@ class Linear(nnx.Module):
         self, x: Float[Array, "batch length inputs"], context: Context
     ) -> Float[Array, "batch length outputs"]:
         axes = self.weight.axes
-        y = project(x, for_matmul(self.weight, x, context), context.compute.quantise)
+        weight, compute = for_matmul(self.weight, x, context), context.compute
+        if context.kv_cache is not None and not compute.quantise and suits_weight_first(x, compute.platform):
+            y = weight_first(x, weight).astype(x.dtype)
+        else:
+            y = project(x, weight, compute.quantise)
         if self.adapter:
             y += self.adapter(x, context)
         y = into_residual(y) if axes[0] == "embed" else constrain(y, "batch", "length", axes[0])
