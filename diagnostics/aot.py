@@ -17,7 +17,7 @@ from ..configs.hub.init_from import run_behind
 from ..models.narrowing import Narrowing, by_stack, random_layers
 from ..models.sharded import ShardedModel
 from ..planner.cluster import Cluster
-from ..planner.counts import flops_per_token
+from ..planner.counts import flops_per_step
 from ..planner.memory import GIB, usable_share
 from ..planner.search import layout_for_devices
 from ..planner.slices import TpuCluster
@@ -32,6 +32,7 @@ from .topologies import absent_gpus, absent_tpus, compile_for
 
 # Below this share of the FLOPs, a float32 matmul only sums up some statistics.
 _NEGLIGIBLE = 1e-4
+_SAMPLING = "This is the training step alone. `meshrun plan` estimates the memory and the time of sampling."
 
 
 class Compiled(NamedTuple):
@@ -110,6 +111,7 @@ def compile_report(config: RunConfig, cluster: TpuCluster | Cluster) -> dict[str
         "collectives": [vars(each) | vars(use) for each, use in collectives],
         "notes": [
             *step.model.notes,
+            *([_SAMPLING] if config.task.on_policy else []),
             *(
                 [f"Loading the frozen weights takes {gib(loading)} GiB."]
                 if (loading or 0) > (peak or 0)
@@ -180,10 +182,9 @@ def _save_programs(step: TrainStep) -> Iterator[tuple[Any, Any, list[Any]]]:
 def _matmul_report(step: TrainStep, entry: Computation) -> dict[str, Any]:
     config, matmuls = step.config, find_matmuls(entry)
     total, ratio = matmuls.total(), None
-    if total and not isinstance(config.model, CustomConfig):
-        tokens = config.data.tokens_per_step * (2 if config.task.name == "dpo" else 1)
-        own = flops_per_token(config.model, config.data.seq_len) * tokens
-        ratio = round(total * step.model.layout.mesh.size / own, 3)
+    teacher = step.model.others["teacher"].config.model if "teacher" in step.model.others else None
+    if total and not any(isinstance(each, CustomConfig) for each in (config.model, teacher)):
+        ratio = round(total * step.model.layout.mesh.size / flops_per_step(config, teacher), 3)
     wide = [
         {"operands": each.operands, "origin": each.origin, "share": round(flops / total, 5)}
         for each, flops in matmuls.most_common()

@@ -10,24 +10,29 @@ from ..common.errors import InputError
 from ..configs import RunConfig
 from ..configs.families import CustomConfig
 from ..configs.mesh import MeshConfig
+from ..configs.other_models import teacher_shape
 from ..configs.pipeline import Pipeline
 from .chips import Chip
-from .counts import attention_matmuls, flops_per_token, parameters
+from .counts import attention_matmuls, flops_per_step, has_reference, parameters, scored_share, step_tokens
 from .widths import Layer
 
 
 class Work:
-    """What a step has to do, wherever it runs."""
+    """What a step has to do, wherever it runs. A `frozen` model, such as a teacher, only runs forward."""
 
-    def __init__(self, config: RunConfig, chip: Chip) -> None:
+    def __init__(self, config: RunConfig, chip: Chip, frozen: bool = False) -> None:
         model, step = config.model, config.step
         if isinstance(model, CustomConfig):
             raise InputError(f"The planner cannot count the work of {model.family}. Use `meshrun compile`.")
         self.config, self.model, self.layers = config, model, model.layers
         self.chip = chip
-        self.length, pairs = config.data.seq_len, config.task.name == "dpo"
-        self.tokens = config.data.tokens_per_step * (2 if pairs else 1)
-        self.reference_passes = 1 if pairs else 0
+        self.length, self.tokens, self.scored = config.data.seq_len, step_tokens(config), scored_share(config)
+        self.reference_passes, self.backward_passes = int(has_reference(config)), int(not frozen)
+        # These take the head by chunks of the vocabulary, which computes the logits twice.
+        self.head_again = int(config.task.name in ("dpo", "grpo", "distill"))
+        teacher = None if frozen else teacher_shape(config)
+        teacher = None if isinstance(teacher, CustomConfig) else teacher
+        self.teacher = teacher and Work(config.model_copy(update={"model": teacher}), chip, frozen=True)
         self.precision: Any = (
             ("bf16" if "bf16" in chip.tflops else "fp16") if step.precision == "auto" else step.precision
         )
@@ -38,7 +43,7 @@ class Work:
         )
 
         self.parameters = parameters(model)
-        self.flops = flops_per_token(model, self.length) * self.tokens
+        self.flops = flops_per_step(config, teacher)
         self.attention_matmuls = attention_matmuls(model, self.length)
         self.stream, self.widenings = model.d_model, 2 if model.gated_mlp else 1
         # For each token, an embedding of its own for every layer.
@@ -54,6 +59,7 @@ class Work:
         self.others = self.stack - self.main
         self.stack_weights = total(self.stack, lambda layer: layer.weights)
         self.trained = total(self.stack, lambda layer: layer.trained) if model.lora else self.parameters
+        self.trained *= self.backward_passes
 
 
 def total(layers: Counter[Layer], of_one: Callable[[Layer], float]) -> float:

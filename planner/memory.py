@@ -1,10 +1,13 @@
 """The bytes on one device at the peak of a step. docs/planning.md has the formulas."""
 
+import dataclasses
+import math
 from typing import NamedTuple
 
 from ..configs.step import EXPERT_BUFFER_SLACK, chunk_logits, most_gathered_weights
 from .chips import Chip
 from .layouts import Choice, Work, total
+from .sampling import serving
 from .widths import Layer
 
 GIB = 2**30
@@ -21,6 +24,9 @@ class Memory(NamedTuple):
     optimizer: float
     activations: float
     """With whatever else lives only during the step: gathered weights, and the loss's buffers."""
+    teacher: float = 0
+    sampling: float = 0
+    """What it needs beyond the room that the step's gradients and activations leave."""
 
     def fits(self, chip: Chip) -> bool:
         return sum(self) * MARGIN <= capacity(chip)
@@ -35,7 +41,7 @@ def usable_share(chip: Chip) -> float:
 
 
 def weight_bytes(work: Work) -> float:
-    """DPO without adapters keeps a copy as its reference."""
+    """Without adapters, a reference is a copy."""
     if not (lora := work.model.lora):
         return 4 * work.parameters * (1 + work.reference_passes)
     tables = work.parameters - work.stack_weights
@@ -73,7 +79,29 @@ def memory_of(work: Work, choice: Choice) -> Memory:
         widest = total(work.main, lambda layer: layer.expert_weights or layer.dense_weights)
         largest = widest / (work.widenings + 1)
         optimizer = max(optimizer * min(2 * largest / work.parameters, 1) - activations, 0)
-    return Memory(weight_bytes(work) * share, gradients, optimizer, activations)
+    teacher = _teacher(work.teacher, choice, activations) if work.teacher else 0
+    sampling = _sampling(work, choice, gradients + activations) if work.config.task.on_policy else 0
+    return Memory(weight_bytes(work) * share, gradients, optimizer, activations, teacher, sampling)
+
+
+def _teacher(teacher: Work, choice: Choice, room: float) -> float:
+    """It saves nothing but its result, and its layers run in the room of the student's activations."""
+    result = (
+        choice.tokens(teacher) / (1 if choice.pipeline else choice.parts) * teacher.stream * teacher.bytes
+    )
+    working = _activations(teacher, dataclasses.replace(choice, remat="offload"), math.inf)
+    # The loss lays the head out anew, by chunks.
+    weights = teacher.parameters + teacher.model.outer_weights_used
+    return 2 * weights / choice.weight_shards + result + max(working - room, 0)
+
+
+def _sampling(work: Work, choice: Choice, room: float) -> float:
+    """The served copy of a frozen base stays during the step too, unless it is the same array."""
+    served, lora = serving(work, choice.mesh), work.model.lora
+    if not lora:
+        return max(served.weight_bytes + served.cache_bytes - room, 0)
+    shared = lora.bytes_per_weight <= work.bytes and dict(served.mesh) == dict(choice.mesh)
+    return (0 if shared else served.weight_bytes) + max(served.cache_bytes - room, 0)
 
 
 class _Held(NamedTuple):

@@ -108,6 +108,7 @@ class Question:
             )
         if is_plugin_name(name := work.config.optimizer.name):
             notes.append(f"The state of {name} is counted as AdamW's. `meshrun compile` sees its real size.")
+        notes += _task_notes(work)
         saved = 1 - min(each.timing.seconds for each in estimates) / timing.seconds
         if saved >= 0.01 and any(each.rank < estimates[0].rank for each in estimates):
             notes.append(
@@ -152,6 +153,21 @@ class Question:
         return notes + [
             f"For {what} on {chip.name}, give --assume {key}=NUMBER." for key, what in missing.items()
         ]
+
+
+def _task_notes(work: Work) -> list[str]:
+    task, notes = work.config.task, []
+    if task.teacher and not work.teacher:
+        notes.append(
+            f"The teacher, {task.teacher}, is of your own class and is not counted. Use `meshrun compile`."
+        )
+    if task.on_policy:
+        notes.append(
+            f"Sampling is counted at the memory's full bandwidth, with {work.config.completion_tokens:,} tokens in "
+            "every completion, and no run of it was fitted. MFU has its time but not its FLOPs."
+            + (" The time of the rewards is not counted." if task.rewards else "")
+        )
+    return notes
 
 
 def _range(time: float, error: float) -> list[float]:

@@ -83,7 +83,9 @@ def best_layouts(work: Work, cluster: Cluster, least: StepConfig = _NOTHING_SAVE
 def fewest_chips(work: Work, chip: Chip) -> float:
     """That could hold the state alone."""
     moments = 0 if work.config.step.offload_optimizer else optimizer_bytes(work)
-    state = weight_bytes(work) + 4 * work.trained + moments
+    state = (
+        weight_bytes(work) + 4 * work.trained + moments + (2 * work.teacher.parameters if work.teacher else 0)
+    )
     return state * MARGIN / capacity(chip) / chip.devices
 
 
@@ -125,7 +127,8 @@ def layout_for_devices(config: RunConfig, kind: str, devices: int, domains: int)
 
 def meshes(work: Work, cluster: Cluster) -> Iterator[MeshConfig]:
     """Those that divide the model and the batch, without the ones that no estimate would favour."""
-    workload, devices, batch = work.config.workload, cluster.devices, work.config.data.batch_size
+    devices, batch = cluster.devices, work.config.data.batch_size
+    workloads = [each.config.workload for each in (work, work.teacher) if each]
     largest = {
         "tensor": _WIDEST_TENSOR,
         "context": work.length // _SHORTEST_SHARE,
@@ -133,7 +136,11 @@ def meshes(work: Work, cluster: Cluster) -> Iterator[MeshConfig]:
         "stage": work.repeats,
     }
     sizes = [
-        [n for n in divisors(devices) if n == 1 or (n <= most and not workload.axis_obstacle(axis, n))]
+        [
+            n
+            for n in divisors(devices)
+            if n == 1 or (n <= most and not any(w.axis_obstacle(axis, n) for w in workloads))
+        ]
         for axis, most in largest.items()
     ]
     for tensor, context, expert, stage in itertools.product(*sizes):

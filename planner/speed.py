@@ -10,6 +10,7 @@ from .cluster import Cluster
 from .efficiency import Efficiency
 from .layouts import Choice, Work, total
 from .memory import optimizer_bytes
+from .sampling import sampling_seconds
 from .widths import ChunkedRule, Layer
 
 _FLOATS = ("f32", "bf16", "fp16")
@@ -22,10 +23,13 @@ class Timing(NamedTuple):
     """For each axis, what compute does not hide."""
     bubble: float
     stragglers: float
+    teacher: float = 0
+    sampling: float = 0
 
     @property
     def seconds(self) -> float:
-        return self.compute + self.memory + sum(self.communication.values()) + self.bubble + self.stragglers
+        step = self.compute + self.memory + sum(self.communication.values()) + self.bubble + self.stragglers
+        return step + self.teacher + self.sampling
 
     @property
     def bound_by(self) -> str:
@@ -76,14 +80,21 @@ def timing_of(
     idle = choice.pipeline.idle if choice.pipeline else 0
     bubble = (busy if weights_move_once else working) * idle / (1 - idle)
     stragglers = working * efficiency.stragglers * math.log2(cluster.domains)
-    pace = cluster.chip.pace
+    pace = cluster.chip.pace / work.config.task.updates
     exposed = {axis: seconds / pace for axis, seconds in exposed.items() if seconds}
-    return Timing(compute / pace, memory / pace, exposed, bubble / pace, stragglers / pace)
+    teacher = (
+        timing_of(work.teacher, choice, cluster, efficiency, Passes(0, 0, 0, 0)).seconds
+        if work.teacher
+        else 0
+    )
+    samples = work.config.task.on_policy and work.backward_passes
+    sampling = sampling_seconds(work, choice.mesh, cluster, efficiency) / cluster.chip.pace if samples else 0
+    return Timing(compute / pace, memory / pace, exposed, bubble / pace, stragglers / pace, teacher, sampling)
 
 
 def _passes(work: Work) -> float:
     """A forward pass and a backward one of twice its work, without the gradients of frozen weights."""
-    return (2 if work.model.lora else 3) + work.reference_passes
+    return 1 + (1 if work.model.lora else 2) * work.backward_passes + work.reference_passes
 
 
 def _compute_seconds(
@@ -112,9 +123,8 @@ def _compute_seconds(
 
     blocks = total(work.stack, matmuls)
     attention = total(work.stack, lambda layer: _mixing_multiplications(work, layer, again))
-    per_token = (
-        blocks / quick + (passes * model.outer_weights_used + attention / efficiency.attention) / plain
-    )
+    head = (passes + work.head_again) * work.scored * model.outer_weights_used
+    per_token = blocks / quick + (head + attention / efficiency.attention) / plain
     return 2 * work.tokens * per_token / (1e12 * cluster.chips * efficiency.of_matmuls(chip))
 
 
@@ -123,11 +133,11 @@ def _mixing_multiplications(work: Work, layer: Layer, again: Passes) -> float:
         rule = ChunkedRule.of(mixing)
         # Its states are computed again even where its result was saved.
         repeated = max(again.attention * rule.forward, rule.states_alone if again.activations else 0)
-        return (1 + work.reference_passes) * rule.forward + rule.backward + repeated
+        return (1 + work.reference_passes) * rule.forward + work.backward_passes * rule.backward + repeated
     side, widths = work.chip.matrix_side, (mixing.key_dim, mixing.value_dim)
     filled = sum(widths) / sum(math.ceil(width / side) * side for width in widths)
     # A fused kernel computes the scores again in the backward pass. Narrow heads waste half of its matmuls.
-    passes = (3.5 + work.reference_passes + again.attention) * (1 + 1 / filled) / 2
+    passes = (1 + 2.5 * work.backward_passes + work.reference_passes + again.attention) * (1 + 1 / filled) / 2
     return passes * mixing.multiplications(work.length, work.model.causal)
 
 
@@ -149,7 +159,7 @@ def _memory_seconds(
         scores = mixing.multiplications(work.length, work.model.causal) / (mixing.key_dim + mixing.value_dim)
         return work.bytes * width + (0 if work.flash else 4 * scores)
 
-    logits = 4 * 3 * work.model.outer_weights_used / work.stream
+    logits = 4 * 3 * work.scored * work.model.outer_weights_used / work.stream
     activations = efficiency.passes * (passes * total(work.stack, bytes_of) + logits)
 
     own = 1 / choice.weight_shards
@@ -169,7 +179,8 @@ def _collectives(
 ) -> tuple[dict[str, float], dict[str, float]]:
     """Seconds at the links' peak for each axis: those of activations, and those of weights and gradients."""
     mesh, spans, gather = choice.mesh, cluster.spans(choice.mesh), cluster.gather_seconds
-    layers, passes = work.layers / mesh.stage, 2 + again.projections + work.reference_passes
+    sweeps = 1 + work.backward_passes + work.reference_passes
+    layers, passes = work.layers / mesh.stage, sweeps + again.projections
     rows = choice.tokens(work) * work.bytes
     stream, calls = rows * work.stream, layers * choice.parts
 
@@ -200,12 +211,12 @@ def _collectives(
     used = work.weight_bytes * (total(work.main, choice.gathered_weights) + tables) / mesh.stage
     sharing = spans["fsdp"].joined(spans["context"])
     sharing = sharing if work.model.expert_count else sharing.joined(spans["expert"])
-    # Weights are gathered for each of the two passes, and their gradients scattered.
-    background = {"fsdp": gather((2 + trained) * times * used, sharing, 3 * times * layers)}
+    # Weights are gathered for each pass, and their gradients scattered.
+    background = {"fsdp": gather((sweeps + trained) * times * used, sharing, 3 * times * layers)}
     if others := work.weight_bytes * total(work.others, choice.gathered_weights):
         # Every stage runs these, on its share of the whole batch.
         times, sharing = (1, sharing.joined(spans["stage"])) if pipeline else (times, sharing)
-        background["fsdp"] += gather((2 + trained) * times * others, sharing, 0)
+        background["fsdp"] += gather((sweeps + trained) * times * others, sharing, 0)
     own = work.trained / choice.weight_shards
     size = own * (2 * work.weight_bytes + 4 * choice.shard_optimizer)
     background["data"] = gather(size, spans["data"], 2 * layers)

@@ -70,6 +70,7 @@ def _rows(plans: list[Plan]) -> Iterator[TableRow]:
     )
     yield "  pipeline bubble", part("step_parts_seconds", "bubble"), "{}"
     yield "  stragglers", part("step_parts_seconds", "stragglers"), "{}"
+    yield from ((f"  {name}", part("step_parts_seconds", name), "{}") for name in ("teacher", "sampling"))
     yield "bound by", key("bound_by"), "{}"
     yield "tokens a second", key("tokens_per_s"), "{}"
     yield "  a chip", key("tokens_per_s_per_chip"), "{}"
