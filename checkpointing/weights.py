@@ -43,7 +43,12 @@ class RunWeights:
         held = self._held(paths)
         if not self._info.config.model.lora:
             return held
-        return unflatten_dict(self._model.jit(functools.partial(self._merged, paths), donate_argnums=0)(held))
+        adapters = select(held, lambda path: "adapter" in path)
+        merge = self._model.jit(
+            lambda base, adapters: self._merged(paths, overlaid(base, adapters)),
+            donate_argnums=() if self._model.definition.narrow else 0,
+        )
+        return unflatten_dict(merge(select(held, lambda path: "adapter" not in path), adapters))
 
     def layers(self, path: TreePath) -> Callable[[int], dict[TreePath, Array]]:
         """For `Narrowing`. A checkpoint is stored and checked by whole stacks, so this holds one as it is stored."""

@@ -25,7 +25,7 @@ def add_adapters(model: nnx.Module, config: LoraConfig, names: Names | None, rng
     matrices = {
         path: _described(path, module, names)
         for path, module in modules.items()
-        if isinstance(module, Linear | Experts)
+        if isinstance(module, Linear | Experts) and not _outside_blocks(path, names)
     }
     try:
         config.check_among([*matrices.values()])
@@ -74,6 +74,11 @@ class _InputDropout:
                 context, compute=dataclasses.replace(context.compute, balanced=False)
             )
         return dropout(x, self.rate, context.fork(self.site))
+
+
+def _outside_blocks(path: TreePath, names: Names | None) -> bool:
+    """Of a family. A model of the user's own may keep its layers anywhere."""
+    return bool(names) and not {"stack", "attention", "mlp"}.intersection(path)
 
 
 def _described(path: TreePath, module: Linear | Experts, names: Names | None) -> tuple[Matrix, str | None]:

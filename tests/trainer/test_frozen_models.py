@@ -64,7 +64,7 @@ def rounded(weight, storage):
 def step_on(mesh, folder, lora, *keys):
     devices = jax.devices()[: math.prod(yaml.safe_load(mesh).values())]
     keys = [
-        "data={train: synthetic, seq_len: 16, batch_size: 8}",
+        "data={train: synthetic, seq_len: 12, batch_size: 8}",
         f"mesh={mesh}",
         f"model.lora={lora}",
         *keys,
