@@ -10,7 +10,7 @@ from flax import nnx
 from jaxtyping import Array, Float
 
 from ...configs.families.deepseek import DeepseekV3Config
-from ...sharding.axes import Axes
+from ...sharding.axes import Axes, constrain
 from ..context import Context
 from ..kernels.attention.dispatch import attend
 from ..kernels.attention.plain import Queries
@@ -38,7 +38,8 @@ class LatentAttention(nnx.Module):
             return Linear(shape, axes, std, bias=bias, rngs=rngs)
 
         def narrow(outputs: int) -> Linear:
-            return linear((width, outputs), ("embed", None), config.attention_bias)
+            # Split over `tensor` and gathered afterwards, or each of its shards would do the whole matmul.
+            return linear((width, outputs), ("embed", "heads"), config.attention_bias)
 
         to_queries = linear((rank or width, heads * config.head_dim), ("embed", "heads"))
         self.query = None if rank else to_queries
@@ -57,11 +58,14 @@ class LatentAttention(nnx.Module):
     def __call__(
         self, x: Float[Array, "batch length embed"], context: Context
     ) -> Float[Array, "batch length embed"]:
+        def whole(projection: Linear) -> Array:
+            return constrain(projection(x, context), "batch", "length", None)
+
         if self.query:
             q = self.query(x, context)
         else:
-            q = self.query_expansion(self.query_norm(self.query_latent(x, context)), context)
-        latent, k_rope = jnp.split(self.kv_latent(x, context), [self.kv_rank], axis=-1)
+            q = self.query_expansion(self.query_norm(whole(self.query_latent)), context)
+        latent, k_rope = jnp.split(whole(self.kv_latent), [self.kv_rank], axis=-1)
         q, latent = split_heads(q, self.heads), self.kv_norm(latent)
         mix = functools.partial(self._mix, context, q, latent, k_rope[:, :, None])
         return self.out(by_spec(self.specs, mix, context).reshape(*x.shape[:2], -1), context)
