@@ -2,6 +2,7 @@
 
     python benchmarks/planner_memory.py [gpu]       # the cases that the formulas were made with; needs the cuda extra
     python benchmarks/planner_memory.py held-out    # further GPU cases
+    python benchmarks/planner_memory.py families    # stacks of unlike layers; minutes for each
     python benchmarks/planner_memory.py tpu         # needs libtpu
 
 It fails if more than one estimate in twelve is off by over 15%, or if the planner calls a case fitting that doesn't.
@@ -91,6 +92,16 @@ HELD_OUT = [
     Case("mixtral-8x7b", "h200:64", "fsdp: 32, tensor: 2", "dots", 32, 4096),
     Case("qwen3-30b-a3b", "h100:32", "fsdp: 4, expert: 8", "attention", 64, 4096),
 ]
+# The first five are the presets as they stand, on the meshes that `mesh: auto` picks.
+FAMILIES = [
+    Case("deepseek-v3", "h100:1024", "fsdp: 256, tensor: 4", "full", 2048, 4096),
+    Case("gpt-oss-120b", "h100:128", "data: 2, fsdp: 16, expert: 4", "full", 512, 4096),
+    Case("qwen3.5-35b-a3b", "h100:32", "fsdp: 32", "full", 256, 4096),
+    Case("qwen3.5-0.8b", "h100:8", "fsdp: 8", "full", 128, 4096),
+    Case("gemma4-e2b", "h100:8", "fsdp: 8", "full", 64, 4096),
+    Case("qwen3.5-0.8b", "h100:8", "fsdp: 4, tensor: 2", "dots", 32, 4096),
+    Case("qwen3.5-0.8b", "h100:8", "stage: 2, fsdp: 4", "full", 128, 4096),
+]
 TPU = [
     Case("gpt2-124m", "v5e:8", "data: 8", "none", 64, 1024),
     Case("gpt2-124m", "v5e:8", "fsdp: 8", "dots", 256, 1024),
@@ -117,7 +128,7 @@ TPU = [
     Case("mixtral-8x7b", "v5p:64", "fsdp: 16, expert: 4", "full", 128, 4096),
     Case("mixtral-8x7b", "v5p:64", "fsdp: 32, tensor: 2", "dots", 32, 4096),
 ]
-CASES = {"gpu": GPU, "held-out": HELD_OUT, "tpu": TPU}
+CASES = {"gpu": GPU, "held-out": HELD_OUT, "families": FAMILIES, "tpu": TPU}
 
 
 def ask(command: str, case: Case, *more: str) -> dict[str, Any]:

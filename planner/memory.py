@@ -84,7 +84,7 @@ class _Held(NamedTuple):
     working: float
     """During the backward one."""
     gathered: float
-    """Weights and their gradients, beside that."""
+    """Beside that, and for one layer at a time: its weights, their gradients, and the tokens sorted by expert."""
 
 
 def _activations(work: Work, choice: Choice, gradients: float) -> float:
@@ -100,7 +100,8 @@ def _activations(work: Work, choice: Choice, gradients: float) -> float:
     if pipeline:
         stream = tokens * work.bytes * work.stream / mesh.tensor
         repeat = max(kept / work.repeats - (period - 1) * stream, 0)
-        gathered *= (period + 1) / 2
+        if period > 1:  # With no remat between a repeat's layers, they keep every step, and their weights.
+            working, gathered = 2 * working, gathered * (period + 1) / 2
         # Every forward pass comes before the first backward one, and the head sees all rows at once.
         kept = pipeline.ticks * (pipeline.depth * repeat + 2 * stream)
         kept += 2 * choice.parts * stream * mesh.tensor
@@ -140,14 +141,12 @@ def _held_by(layer: Layer, work: Work, choice: Choice, tokens: float, gathers: b
     # Where they are not the projections themselves, queries, keys and values are put together from those.
     assembled = each * layer.mixer_inputs if layer.mixer_inputs != layer.projected else 0
     attention += assembled + tokens * layer.state_bytes / mesh.tensor
-    working = (
-        widest * hidden + 3 * routed + attention + 4 * stream + whole_stream + keys * (1 if torus else 2)
-    )
+    working = widest * hidden + attention + 4 * stream + whole_stream + keys * (1 if torus else 2)
     # The weights in use, and beside them the next layer's or their own gradient. The all-to-all's later rounds
     # have a gradient of their own.
     weights = choice.gathered_weights(layer) * work.weight_bytes * gathers
     later = layer.expert_weights * work.weight_bytes / mesh.expert / mesh.tensor if mesh.expert > 1 else 0
-    return _Held(saved, working, 2 * weights + later)
+    return _Held(saved, working, 2 * weights + later + 3 * routed)
 
 
 def _layer_table(work: Work, choice: Choice) -> float:

@@ -73,3 +73,19 @@ def test_a_narrow_base_is_held_once_and_never_cast_whole(plan, mesh):
         stored = 2 * tables + size * blocks + 4 * 41_943_040
         assert parts["weights"] == pytest.approx(stored / chips / GIB, rel=1e-3)
         assert parts["activations"] < 2 * blocks / chips / GIB
+
+
+@pytest.mark.parametrize(
+    ("preset", "chips", "mesh", "compiled"),
+    [
+        ("deepseek-v3", 1024, "fsdp: 256, tensor: 4", 49.7),
+        ("gpt-oss-120b", 128, "data: 2, fsdp: 16, expert: 4", 41.8),
+        ("qwen3.5-35b-a3b", 32, "fsdp: 32", 48.5),
+        ("qwen3.5-0.8b", 8, "fsdp: 8", 27.7),
+        ("gemma4-e2b", 8, "fsdp: 8", 41.4),
+    ],
+)
+def test_presets_get_the_layout_and_memory_that_the_docs_compiled(plan, preset, chips, mesh, compiled):
+    found = plan(preset, "--on", f"h100:{chips}")
+    assert found["overrides"][0] == f"mesh={{{mesh}}}"
+    assert found["memory_gib"] == pytest.approx(compiled, rel=0.15)
