@@ -5,17 +5,22 @@ minutes after one has failed.
 """
 
 import asyncio
+import contextlib
 import logging
+import math
+import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import orbax.checkpoint as ocp
+import tensorstore
 from flax.traverse_util import flatten_dict, unflatten_dict
 from jaxtyping import PyTree
+from orbax.checkpoint._src.serialization import tensorstore_utils
 
 from ..common.errors import RunError
 from ..common.paths import Path
@@ -23,11 +28,12 @@ from ..common.process import on_return
 from ..common.storage import PASSING_ERRORS, make_folder, write_atomically
 from ..journal import Damaged
 from ..journal.folder import ORBAX_MARKER
-from ..models.trees import path_names
+from ..models.trees import TreePath, dotted, path_names
 from ..runtime import hosts
 from . import orbax_s3
 from .checksums import Checksummer
 
+CHUNK_BYTES = 32 << 20
 # These say nothing about the checkpoint, which may be read at the next try.
 _NOT_DAMAGE = re.compile(
     rf"{PASSING_ERRORS}|Out of memory|ExpiredToken|^(Permission|Connection\w*|Timeout|Http|Memory)Error"
@@ -38,7 +44,9 @@ def start_writing(path: Path, tree: PyTree) -> Callable[[], None]:
     """Returns once this host's shards are in its memory, with a function that waits until they are stored."""
     make_folder(path)
     _mute_echoes()
-    arguments = ocp.args.PyTreeSave(_nested(tree), ocdbt_target_data_file_size=orbax_s3.prepare(path))
+    nested = _nested(tree)
+    chunking = jax.tree.map_with_path(_chunking, nested)
+    arguments = ocp.args.PyTreeSave(nested, chunking, ocdbt_target_data_file_size=orbax_s3.prepare(path))
     saving = ocp.PyTreeCheckpointHandler().async_save(path, args=arguments)
     with ThreadPoolExecutor(1) as thread:  # In a notebook this thread already runs an event loop.
         writes = jax.tree.leaves(thread.submit(asyncio.run, saving).result())
@@ -66,6 +74,37 @@ def read_checked[T](path: Path, checksums: dict[str, int], like: T, checksummer:
     return arrays
 
 
+def open_array(path: Path, names: TreePath, like: jax.ShapeDtypeStruct) -> Any:
+    """As a TensorStore, of which nothing is read or checked yet."""
+    orbax_s3.prepare(path)
+    with reading(path):
+        spec = {
+            "driver": "zarr",
+            "kvstore": tensorstore_utils.build_kvstore_tspec(os.fspath(path), dotted(names)),
+        }
+        store = tensorstore.open(spec, read=True, context=tensorstore_utils.get_ts_context()).result()
+        if (store.shape, store.dtype.numpy_dtype) != (like.shape, like.dtype):
+            raise ValueError(f"it has no {'/'.join(names)} of shape {like.shape}")
+    return store
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:  # As TensorStore raises all.
+        raise _unreadable(path, _described(error)) from None
+
+
+def _chunking(key: Any, array: Any) -> ocp.SaveArgs:
+    """A chunk is read whole, and Orbax's span all layers. An export needs the weights' to be small."""
+    if path_names(key)[0] == "opt_state" or array.nbytes <= CHUNK_BYTES:
+        return ocp.SaveArgs()
+    stacked = range(array.ndim - 2)
+    apart = (axis for axis in stacked if math.prod(array.shape[axis:]) * array.itemsize > CHUNK_BYTES)
+    return ocp.SaveArgs(chunk_byte_size=CHUNK_BYTES, shard_axes=tuple(apart))
+
+
 def _read[T](path: Path, like: T) -> T:
     """The arrays that `like` describes, which may be only some, on their shardings. All hosts fail together."""
     orbax_s3.prepare(path)
@@ -78,13 +117,21 @@ def _read[T](path: Path, like: T) -> T:
         arrays = jax.tree.map_with_path(lambda key, one: _checked(found, path_names(key), one), like)
     except Exception as error:  # Orbax and TensorStore raise everything down to a bare Exception.
         _mute_echoes()
-        cause = error.__cause__ or error
-        problem = f"{type(cause).__name__}: {' '.join(str(cause).split())[:300]}"
+        problem = _described(error)
     if problem := hosts.first(problem):
-        if _NOT_DAMAGE.search(problem):
-            raise RunError(f"Cannot read the checkpoint {path} ({problem}).")
-        raise Damaged(path, f"it cannot be read ({problem})")
+        raise _unreadable(path, problem)
     return arrays
+
+
+def _described(error: Exception) -> str:
+    cause = error.__cause__ or error
+    return f"{type(cause).__name__}: {' '.join(str(cause).split())[:300]}"
+
+
+def _unreadable(path: Path, problem: str) -> Exception:
+    if _NOT_DAMAGE.search(problem):
+        return RunError(f"Cannot read the checkpoint {path} ({problem}).")
+    return Damaged(path, f"it cannot be read ({problem})")
 
 
 def _mute_echoes() -> None:

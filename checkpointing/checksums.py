@@ -96,10 +96,25 @@ def _merged(parts: list[StateChecksums]) -> StateChecksums:
 
 def checksum(array: Array) -> UInt32[Array, ""]:
     """A sum, so shards add up in any order. Each term is a bijection of one element: no single change escapes."""
+    return _summed(array, _strides(array.shape))
+
+
+def chunk_checksum(chunk: np.ndarray, origin: tuple[int, ...], shape: tuple[int, ...]) -> int:
+    """Those of an array's chunks add up to its own, modulo 2**32."""
+    strides = _strides(shape)
+    offset = sum(at * stride for at, stride in zip(origin, strides, strict=True)) % 2**32
+    return int(jax.jit(_summed)(chunk, np.array(strides, np.uint32), np.uint32(offset)))
+
+
+def _strides(shape: tuple[int, ...]) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) * 0x9E3779B1 % 2**32 for axis in range(len(shape))]
+
+
+def _summed(array: Array, strides: Any, offset: Array | None = None) -> UInt32[Array, ""]:
     bits = jax.lax.bitcast_convert_type(array, jnp.dtype(f"uint{8 * array.itemsize}")).astype(jnp.uint32)
+    bits = bits if offset is None else bits + offset
     for axis in range(array.ndim):
-        stride = math.prod(array.shape[axis + 1 :]) * 0x9E3779B1 % 2**32
-        bits += jax.lax.broadcasted_iota(jnp.uint32, array.shape, axis) * jnp.uint32(stride)
+        bits += jax.lax.broadcasted_iota(jnp.uint32, array.shape, axis) * jnp.uint32(strides[axis])
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):  # The odd multipliers of MurmurHash3.
         bits = (bits ^ (bits >> shift)) * jnp.uint32(factor)
     return (bits ^ (bits >> 16)).sum(dtype=jnp.uint32)

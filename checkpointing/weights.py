@@ -10,7 +10,10 @@ from jaxtyping import Array, Key, PyTree
 from ..common.errors import InputError
 from ..common.plugins import refuse_code_in
 from ..configs.hub.init_from import describe, run_behind
+from ..configs.hub.peft import find_adapter
+from ..configs.model import ModelConfig
 from ..models.definition import ModelDef
+from ..models.hub.peft import AdapterWeights
 from ..models.hub.read import HubWeights
 from ..models.layers.narrow import widened
 from ..models.lora import adapter_change, adapter_of, is_trained
@@ -19,6 +22,7 @@ from ..models.sharded import OTHERS, ShardedModel
 from ..models.trees import Params, TreePath, dotted, flat, overlaid, select
 from ..runtime.console import say
 from ..sharding.placement import Placement, shardings, stored_shapes
+from .adapters import first_adapters, why_merged
 from .arrays import read_checked
 from .checksums import Checksummer
 from .frozen import read_frozen
@@ -85,6 +89,11 @@ def whole_model(info: CheckpointInfo, beside: ShardedModel) -> Params:
     return source.read(flat(source.shapes))
 
 
+def without_adapters(config: ModelConfig) -> ModelDef:
+    """The model as Transformers has it."""
+    return ModelDef(config.as_family().model_copy(update={"lora": None}))
+
+
 def first_frozen(
     model: ShardedModel, placements: PyTree[Placement], key: Callable[[], Key[Array, ""]]
 ) -> Params:
@@ -118,10 +127,18 @@ def imported(model: ShardedModel, placements: PyTree[Placement]) -> Params:
     """Those of the weights that `model.init_from` has. A head for other classes is of no use."""
     config, definition = model.config.model, model.definition
     wanted = {path for path in _weights_in(placements, definition) if "adapter" not in path}
-    if not (name := config.init_from) or not wanted:
+    if not (name := config.init_from) or not placements:
         return {}
+    peft = None if run_behind(name) else find_adapter(name)
+    adapter = peft and AdapterWeights(peft, without_adapters(config))
+    reason = adapter and why_merged(adapter, model.config, definition)
+    begun = first_adapters(adapter, definition, stored_shapes(placements)) if adapter and not reason else {}
+    if not wanted:
+        return begun
     keys, tokenizer = describe(name)
     same_classes = [*map(str, keys.get("labels", ()))] == list(getattr(config, "labels", ()))
+    if head := adapter and adapter.replaced.get("classifier.weight"):  # PEFT stores no names for its classes.
+        same_classes = head.shape[0] == len(getattr(config, "labels", ()))
 
     def useful(path: TreePath) -> bool:
         return same_classes or path[0] != "classifier"
@@ -148,9 +165,14 @@ def imported(model: ShardedModel, placements: PyTree[Placement]) -> Params:
                 "which loses their smaller changes. bf16 keeps more of them."
             )
     else:
-        family = ModelDef(config.as_family().model_copy(update={"lora": None}))
-        files, (exact, narrow) = HubWeights(name, family, useful), fitting(family.shapes)
-        found = files.read(stored_shapes(under(placements, exact)))
+        family = without_adapters(config)
+        files, (exact, narrow) = HubWeights(name, family, useful, merged=bool(reason)), fitting(family.shapes)
+        found = overlaid(begun, files.read(stored_shapes(under(placements, exact))))
+        if peft and not all(map(is_trained, wanted)):
+            fate = f"is merged into {peft.base}" if reason else f"is trained further, on {peft.base}"
+            why = f", as {reason}, and the run's adapters start at zero" if reason and config.lora else ""
+            lost = f" {definition.storage} rounds its smaller changes away." if reason and narrow else ""
+            say(f"The adapter {name} {fate}{why}.{lost}")
         for paths in by_stack(definition, (path for path in narrow if path in files.stacked)):
             narrowing = Narrowing(model, paths)
             found = overlaid(found, narrowing(functools.partial(from_files, files, narrowing.layer_shapes)))

@@ -8,6 +8,7 @@ from ..configs.families import CustomConfig
 from ..configs.hub.config_json import config_for_hub
 from ..configs.hub.init_from import describe
 from ..inference.destination import check_destination, filling
+from ..inference.lineage import lineage_of
 from ..inference.source import open_model
 from ..runtime.environment import configure_jax
 from .arguments import MODEL_HELP, Commands, add_command
@@ -34,14 +35,15 @@ def run(args: argparse.Namespace) -> None:
     if args.adapter and not (config.model.lora and config.model.init_from):
         raise InputError("--adapter needs a run with model.lora and model.init_from. Leave the flag out.")
     check_destination(folder)
-    hf_config = config_for_hub(config.model.as_family(), config.data.seq_len)
+    lineage = lineage_of(info) if info and args.adapter else None
+    hf_config = {} if lineage else config_for_hub(config.model.as_family(), config.data.seq_len)
     os.environ["JAX_PLATFORMS"] = "cpu"  # Whatever accelerator is here may be busy training.
     configure_jax()
     from ..inference.export import export_adapter, export_model
 
     with filling(folder):
-        if info and args.adapter:
-            export_adapter(info, config, tokenizer, folder, args.dtype)
+        if lineage:
+            export_adapter(lineage, tokenizer, folder, args.dtype)
         else:
             has_tokenizer = info or describe(args.model)[1]
             export_model(info, config, hf_config, tokenizer if has_tokenizer else None, folder, args.dtype)

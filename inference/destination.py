@@ -36,8 +36,11 @@ def filling(folder: Path) -> Iterator[None]:
         yield
         (folder / _UNFINISHED).unlink()
     except InputError:
-        if children(folder) == [folder / _UNFINISHED]:
-            (folder / _UNFINISHED).unlink() if existed else folder.rmtree()
+        # Damage may show only in the last shard. What was written until then is of no use.
+        for file in _left_behind(folder):
+            file.unlink()
+        if not existed and not children(folder) and folder.exists():
+            folder.rmtree()
         raise
     except OSError as error:
         raise InputError(

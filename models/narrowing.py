@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 import optax
 from flax.traverse_util import unflatten_dict
 from jaxtyping import Array, Key, PyTree
@@ -70,23 +69,7 @@ def random_layers(model: ShardedModel, paths: Sequence[TreePath], key: Callable[
 
 
 def from_files(files: HubWeights, shapes: Layer, layer: int) -> Layer:
-    """A host touches only what its own devices hold."""
-
-    def read(path: TreePath, like: jax.ShapeDtypeStruct) -> Array:
-        stacked = files.stacked[path]
-
-        def shard(index: tuple[slice, ...] | None) -> np.ndarray:
-            ranges = [range(n)[part] for n, part in zip(like.shape, index or (), strict=True)]
-            block = np.zeros([*map(len, ranges)], np.float32)  # Padding rows stay zero.
-            for local in np.ndindex(block.shape[:stacked]):
-                place = (layer, *(each[n] for each, n in zip(ranges[1:], local[1:], strict=False)))
-                part = files.part(path, place[:stacked], (index or ())[stacked:])
-                block[local][: len(part)] = part
-            return block
-
-        return jax.make_array_from_callback(like.shape, like.sharding, shard)
-
-    return {path: read(path, like) for path, like in shapes.items()}
+    return {path: files.array(path, like, layer) for path, like in shapes.items()}
 
 
 def at(tree: PyTree, path: TreePath) -> Any:

@@ -1,22 +1,20 @@
 """Keeps the run folder's record true: which weights the run began with, with which code, and what changed when."""
 
 import contextlib
-import hashlib
-import json
 from typing import Any
 
 from ..checkpointing.info import CheckpointInfo, find_info
 from ..common.errors import InputError
 from ..common.plugins import code_digest, is_plugin_name
 from ..configs.hub.init_from import KEY, run_behind
-from ..configs.hub.weight_files import stored_tensors
+from ..configs.hub.source_files import files_digest
 from ..configs.run import LENGTHS
 from ..configs.schema import RunConfig
+from ..inference.lineage import checkpoint_digest
 from ..journal.folder import RunFolder
 from ..journal.writer import Journal
 from ..runtime.console import say
 
-_SAMPLED_TENSORS, _SAMPLED_BYTES = 32, 1024
 _MOST_SHOWN = 200
 
 
@@ -87,14 +85,4 @@ def _changed_keys(before: RunConfig, after: RunConfig) -> dict[str, tuple[Any, A
 
 
 def _weights_digest(name: str) -> str:
-    if run_behind(name):
-        return hashlib.sha256(json.dumps(find_info(name).checksums, sort_keys=True).encode()).hexdigest()[:16]
-    # Training changes a matrix all over, so a little of a few dozen tells two models apart.
-    digest, tensors = hashlib.sha256(), [tensor for _, tensor in sorted(stored_tensors(name).items())]
-    matrices = [tensor for tensor in tensors if len(tensor.shape) > 1]
-    # An odd stride meets every kind of matrix in a block.
-    for tensor in matrices[:: len(matrices) // _SAMPLED_TENSORS | 1]:
-        with tensor.file.open("rb") as stream:
-            stream.seek(tensor.start)
-            digest.update(stream.read(min(tensor.stop - tensor.start, _SAMPLED_BYTES)))
-    return digest.hexdigest()[:16]
+    return checkpoint_digest(find_info(name)) if run_behind(name) else files_digest(name)

@@ -14,6 +14,7 @@ from ..families import family_of
 from ..subclasses import is_stored, with_base
 from .config_json import TRAINING_KEYS, keys_from_hub
 from .files import fetch, fetch_tokenizer, is_hub_name, read_json
+from .peft import base_refused, find_adapter
 
 KEY = "model.init_from"
 # A fine-tuning run may differ from its source in these too.
@@ -67,19 +68,36 @@ def describe(name: str) -> tuple[Tree, str | None]:
     """A model's keys, and its tokenizer's name if it has one."""
     if run := run_behind(name):
         return _shape(_stored(run)), str(run)
+    if not (adapter := find_adapter(name)):
+        return _published(name)
+    try:
+        shape, tokenizer = _published(adapter.base)
+    except InputError as error:
+        raise base_refused(name, str(error).removeprefix(f"{KEY}: ").partition(". ")[0] + ".") from None
+    return shape, _tokenizer_of(name) or tokenizer
+
+
+def _published(name: str) -> tuple[Tree, str | None]:
     folder = fetch(name, ["config.json"], ["preprocessor_config.json"], key=KEY)
     if not (hf_config := read_json(folder / "config.json", KEY)):
-        adapter = "is a PEFT adapter. Merge it into its model first"
-        other = "holds no run and no config.json. Name a run, a Hugging Face folder or a Hugging Face model"
-        raise InputError(f"{folder} {adapter if (folder / 'adapter_config.json').exists() else other}.")
+        raise InputError(
+            f"{folder} holds no run and no config.json. Name a run, a Hugging Face folder or a Hugging Face model."
+            if not run_behind(name)
+            else f"{folder} is a run. Export it first."
+        )
     shape = keys_from_hub(hf_config, name)
     if "image_size" in shape:
         images = read_json(folder / "preprocessor_config.json", KEY)
         shape |= {key: images[key] for key in ("image_mean", "image_std") if key in images}
         shape |= {} if images.get("do_normalize", True) else {"image_mean": [0], "image_std": [1]}
         return shape, None
-    tokenizer = name if is_hub_name(name) else str(folder)
-    return shape, tokenizer if fetch_tokenizer(name, key=KEY) else None
+    return shape, _tokenizer_of(name)
+
+
+def _tokenizer_of(name: str) -> str | None:
+    if not fetch_tokenizer(name, key=KEY):
+        return None
+    return name if is_hub_name(name) else str(as_path(name))
 
 
 def _from_own_run(tree: Tree, name: str) -> tuple[Tree, str] | None:

@@ -1,5 +1,6 @@
 """Safetensors onto a mesh. Files are mapped, so a host touches only what its own devices hold."""
 
+import functools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable
@@ -10,10 +11,14 @@ from flax.traverse_util import unflatten_dict
 from jaxtyping import PyTree
 
 from ...common.errors import InputError
+from ...common.paths import is_remote
+from ...configs.hub.peft import find_adapter
 from ...configs.hub.weight_files import Stored, stored_quantization, stored_tensors
 from ..definition import ModelDef
 from ..families.hub_names import unwrapped
 from ..trees import Params, TreePath, flat
+from .peft import AdapterWeights
+from .pieces import Index, Pieces, Place, row_blocks
 from .quantized import FLOATS, Quantized, mapped, with_scales
 from .tensors import HubTensor, hub_tensors
 
@@ -27,9 +32,18 @@ _ROWS_COMPARED = 64
 class HubWeights:
     """Every tensor of the files is matched with one of our weights, refused, or named in `left_out`."""
 
-    def __init__(self, name: str, definition: ModelDef, wanted: Callable[[TreePath], bool]) -> None:
-        self._name, self._names, quantization = name, definition.names, stored_quantization(name)
-        self._stored = with_scales(stored_tensors(name), quantization)
+    def __init__(
+        self, name: str, definition: ModelDef, wanted: Callable[[TreePath], bool], merged: bool = True
+    ) -> None:
+        """Of a PEFT adapter these are its base's weights, with the adapter's factors if `merged`."""
+        peft = find_adapter(name)
+        self.adapter, self._merged = peft and AdapterWeights(peft, definition), merged
+        base, replaced = peft.base if peft else name, self.adapter.replaced if self.adapter else {}
+        self._name, self._names, quantization = name, definition.names, stored_quantization(base)
+        self._definition, self._downloaded = definition, functools.lru_cache(1)(mapped)
+        gone = {spelling for each in replaced for spelling in self._names.spellings(each)}
+        stored = with_scales(stored_tensors(base), quantization)
+        self._stored = {k: v for k, v in stored.items() if unwrapped(k) not in gone} | replaced
         self._spellings = {unwrapped(each): each for each in self._stored}
         paths = [*filter(wanted, flat(definition.shapes))]
         ways = [self._names, self._names.and_outside(self._names.alternatives)]
@@ -45,6 +59,7 @@ class HubWeights:
         """For each weight that the files have, how many of its dimensions a `place` indexes."""
         used = {self._spelt(tensor.name) for tensor in tensors}
         unused = sorted(each for each in self._stored.keys() - used if not _BUFFERS.fullmatch(each))
+        unused += self.adapter.unused if self.adapter else []
         bare = {each: unwrapped(each).removeprefix(self._names.prefix) for each in unused}
         patterns = [_ACTIVATION_SCALES] if quantization else []
         for each in self._names.left_out:
@@ -56,17 +71,46 @@ class HubWeights:
 
     def read(self, like: PyTree[jax.ShapeDtypeStruct]) -> Params:
         """Those of the weights that the files have."""
-        found = {path: self._read(path, one) for path, one in flat(like).items() if path in self._sources}
+        found = {path: self.array(path, one) for path, one in flat(like).items() if path in self._sources}
         return unflatten_dict(found)
 
-    def part(self, path: TreePath, place: tuple[int, ...], index: tuple[slice, ...] = ()) -> np.ndarray:
+    def array(self, path: TreePath, like: jax.ShapeDtypeStruct, layer: int = 0) -> jax.Array:
+        """`like` may be a shorter stack, which begins at `layer`."""
+
+        def part(place: Place, index: Index) -> np.ndarray:
+            return self.part(path, (place[0] + layer, *place[1:]) if place else (), index)
+
+        return on_mesh(like, self.stacked[path], part)
+
+    def part(self, path: TreePath, place: Place, index: Index = ()) -> np.ndarray:
         """Without the rows that pad the vocabulary. Where it can be, it is only mapped, in the file's type.
         Of a quantised tensor, only this part's `index` is decoded."""
+        if inner := place[self.stacked[path] :]:  # One expert, where the file has them all in one tensor.
+            return self.part(path, place[:-1], (slice(inner[-1], inner[-1] + 1), *index))[0]
         tensor = self._sources[path][place]
         stored, number = self._stored[self._spelt(tensor.name)], tensor.paths.index(path)
         if isinstance(stored, Stored):
-            return tensor.split(mapped(stored))[number][index]
-        return _decoded_part(stored, tensor, number, index)
+            # A mapping is let go with its part, or every page that was read would stay in this process.
+            part = tensor.split((self._downloaded if is_remote(stored.file) else mapped)(stored))[number][
+                index
+            ]
+        else:
+            part = _decoded_part(stored, tensor, number, index)
+        return self.adapter.added(path, place, index, part) if self.adapter and self._adapts(path) else part
+
+    def pieces(self, path: TreePath, place: Place) -> Pieces:
+        for index in row_blocks(self._definition.unpadded_shape(path)[len(place) :]):
+            yield index, self.part(path, place, index)
+
+    def stored_type(self, path: TreePath, place: Place) -> np.dtype | None:
+        """None if the weight is computed: from codes, or with an adapter."""
+        stored = self._stored[self._spelt(self._sources[path][place[: self.stacked[path]]].name)]
+        return (
+            np.dtype(FLOATS[stored.dtype]) if isinstance(stored, Stored) and not self._adapts(path) else None
+        )
+
+    def _adapts(self, path: TreePath) -> bool:
+        return bool(self.adapter and self._merged and path in self.adapter.paths)
 
     def _summary(self, unused: dict[str, str], patterns: list[str]) -> list[str]:
         heads, modules = [], Counter[str]()
@@ -115,19 +159,23 @@ class HubWeights:
             )
         return True
 
-    def _read(self, path: TreePath, like: jax.ShapeDtypeStruct) -> jax.Array:
-        stacked = self.stacked[path]
 
-        def shard(index: tuple[slice, ...] | None) -> np.ndarray:
-            ranges = [range(n)[part] for n, part in zip(like.shape, index or (), strict=True)]
-            block = np.zeros([len(each) for each in ranges], np.float32)  # Padding rows stay zero.
-            for local in np.ndindex(block.shape[:stacked]):
-                place = tuple(each[n] for each, n in zip(ranges, local, strict=False))
-                part = self.part(path, place, (index or ())[stacked:])
-                block[local][: len(part)] = part
-            return block
+def on_mesh(
+    like: jax.ShapeDtypeStruct, stacked: int, part: Callable[[Place, Index], np.ndarray]
+) -> jax.Array:
+    """Asks for what this host's devices hold, at each place in the first `stacked` dimensions."""
 
-        return jax.make_array_from_callback(like.shape, like.sharding, shard)
+    def shard(index: Index | None) -> np.ndarray:
+        ranges = [range(n)[each] for n, each in zip(like.shape, index or (), strict=True)]
+        block = np.zeros([len(each) for each in ranges], np.float32)  # Padding rows stay zero.
+        for local in np.ndindex(block.shape[:stacked]):
+            found = part(
+                tuple(each[n] for each, n in zip(ranges, local, strict=False)), (index or ())[stacked:]
+            )
+            block[local][: len(found)] = found
+        return block
+
+    return jax.make_array_from_callback(like.shape, like.sharding, shard)
 
 
 def _first_rows(stored: Stored | Quantized) -> np.ndarray:
