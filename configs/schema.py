@@ -7,6 +7,7 @@ import yaml
 from pydantic import Field, SerializeAsAny, field_validator, model_validator
 
 from ..common.errors import InputError
+from ..common.plugins import is_plugin_name
 from .data import SYNTHETIC, DataConfig
 from .families import LlamaConfig, family_of
 from .fit import Workload
@@ -57,6 +58,8 @@ class RunConfig(Section):
                 f"data.seq_len={self.data.seq_len} is more than the model's {self.model.longest_row} "
                 "positions. Shorten the rows or raise model.max_positions"
             )
+        if self.model.lora and not is_plugin_name(self.model.family):
+            self.model.lora.check_targets(self.model.layer_shapes)
         self.workload.check(self.mesh)
         self._fit_length()
         return self

@@ -19,7 +19,11 @@ QWEN_WORDS = (
 )
 CONVERT = "AutoTokenizer.from_pretrained(MODEL).save_pretrained(FOLDER) in Transformers"
 
-_BY_MODEL_TYPE = {"bert": "Bert", "gpt2": "GPT2", "gemma2": "Gemma", "gemma3_text": "Gemma"}
+_BY_MODEL_TYPE = {
+    "bert": "Bert",
+    "gpt2": "GPT2",
+}
+_BY_MODEL_TYPE |= dict.fromkeys(["gemma2", "gemma3", "gemma3_text"], "Gemma")
 _BY_MODEL_TYPE |= dict.fromkeys(["qwen2", "qwen3", "qwen3_moe"], "Qwen2")
 _BY_FILE = {"vocab.txt": "Bert", "vocab.json": "GPT2"}
 _SAME_AS = dict.fromkeys(["DistilBert", "Electra", "MobileBert"], "Bert") | {"Bart": "Roberta"}

@@ -63,7 +63,7 @@ def _main_file(name: str) -> Path:
         fetch(name, ["tokenizer.json"], key=KEY)  # The Hub's own refusal says more.
         raise InputError(
             f"data.tokenizer: {name} has no tokenizer.json, vocab.json with merges.txt, or vocab.txt. "
-            f"For a tokenizer.model, write a tokenizer.json with {CONVERT}."
+            f"For a tokenizer.model or tiktoken.model, write a tokenizer.json with {CONVERT}."
         )
     if is_hub_name(name):
         fetch(name, [file.name, *listed(name, _NAMED_TEMPLATES, ".jinja")], _SIDE_FILES, key=KEY)

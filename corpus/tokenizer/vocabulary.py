@@ -51,8 +51,8 @@ def require_tokenizer(config: RunConfig) -> None:
     ):
         raise InputError(
             f"{model.init_from} has no tokenizer.json, and byte ids would mean other tokens to it. Set data.tokenizer "
-            "to the tokenizer that it was trained with, or to `bytes` if you do mean that. For a tokenizer.model, "
-            f"write a tokenizer.json with {CONVERT}."
+            "to the tokenizer that it was trained with, or to `bytes` if you do mean that. For a tokenizer.model "
+            f"or tiktoken.model, write a tokenizer.json with {CONVERT}."
         )
 
 

@@ -56,7 +56,9 @@ def test_transformers_4_and_5_load_a_trained_tokenizer_with_its_named_templates(
 
 @pytest.mark.parametrize("older", [True, False])
 def test_a_config_that_is_written_out_in_full_means_what_an_empty_one_does(older, in_transformers, capsys):
-    questions = {name: {"model_type": family.hub.model_type} for name, family in FAMILIES.items()}
+    # Transformers 4 lacks the first three, and GLM's default has no whole head size. test_checkpoints.py has them.
+    names = FAMILIES.keys() - {"qwen3_5", "qwen3_5_moe", "gemma4", "glm4_moe"}
+    questions = {name: {"model_type": FAMILIES[name].hub.model_type} for name in names}
     for name, written in in_transformers(questions, SCRIPT, older).items():
         short, full, empty = (
             FAMILIES[name].model_validate(keys_from_hub(each, name)).model_dump(exclude={"max_positions"})

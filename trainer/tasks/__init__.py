@@ -6,16 +6,18 @@ from ...models.context import ComputeOptions
 from .classify import Classify
 from .dpo import DPO
 from .language_modelling import MLM, SFT, Pretrain
-from .task import Batch, ExampleInfo, HostBatch, Loss, Task
+from .task import Batch, BoundModel, ExampleInfo, FrozenModel, HostBatch, Loss, Task
 
 __all__ = [
     "DPO",
     "MLM",
     "SFT",
     "Batch",
+    "BoundModel",
     "Classify",
     "Draw",
     "ExampleInfo",
+    "FrozenModel",
     "HostBatch",
     "Loss",
     "Pretrain",
