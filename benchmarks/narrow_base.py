@@ -1,7 +1,7 @@
 """LoRA on a narrow base: what it saves, and what it costs.
 
 .venv/cuda/bin/python benchmarks/narrow_base.py memory    # Llama 3 8B, one row of 2,048, compiled for an H100
-python benchmarks/narrow_base.py loss                     # SFT of SmolLM2-135M, and its held-out loss
+python benchmarks/narrow_base.py loss --text FILE         # SFT of SmolLM2-135M, and its held-out loss
 """
 
 import argparse
@@ -12,7 +12,7 @@ from pathlib import Path
 
 from meshrun.configs import load_config
 
-MODEL, STEPS = "HuggingFaceTB/SmolLM2-135M", 20
+MODEL, STEPS = "HuggingFaceTB/SmolLM2-135M", 100
 
 
 def memory(base: str) -> dict:
@@ -24,23 +24,24 @@ def memory(base: str) -> dict:
     return {key: report[key] for key in ("peak_gib", "load_peak_gib", "state_gib", "flops_ratio")}
 
 
-def loss(base: str) -> dict:
+def loss(base: str, text: Path) -> dict:
+    """Each paragraph of the text is the completion of the one before."""
     from meshrun.trainer import train
 
-    sums = random.Random(0).sample([(a, b) for a in range(50) for b in range(50)], 500)
+    paragraphs = text.read_text().split("\n\n")
+    pairs = [
+        pair for pair in zip(paragraphs[::2], paragraphs[1::2], strict=False) if len("".join(pair)) < 350
+    ]
+    random.Random(0).shuffle(pairs)
     with tempfile.TemporaryDirectory() as folder:
-        for name, pairs in {"train": sums[:400], "eval": sums[400:]}.items():
-            turns = (
-                {"user": f"What is {a} plus {b}?", "assistant": f"The sum of {a} and {b} is {a + b}."}
-                for a, b in pairs
-            )
-            chats = ({"messages": [{"role": r, "content": c} for r, c in each.items()]} for each in turns)
-            Path(folder, f"{name}.jsonl").write_text("".join(json.dumps(chat) + "\n" for chat in chats))
+        for name, part in {"train": pairs[200:], "eval": pairs[:200]}.items():
+            records = ({"prompt": f"{first}\n\n", "completion": second} for first, second in part)
+            Path(folder, f"{name}.jsonl").write_text("".join(json.dumps(each) + "\n" for each in records))
         keys = [
             *(f"model.init_from={MODEL}", f"model.lora={{rank: 16, base: {base}}}", "task.name=sft"),
             *(f"data.{name}={folder}/{name}.jsonl" for name in ("train", "eval")),
-            *(f"data.cache={folder}/cache", "data.seq_len=128", "data.batch_size=2", "eval.batches=8"),
-            "optimizer={lr: 1e-3, schedule: linear, warmup_steps: 2}",
+            *(f"data.cache={folder}/cache", "data.seq_len=128", "data.batch_size=2", "eval.batches=24"),
+            "optimizer={lr: 5e-4, schedule: linear, warmup_steps: 2}",
             *(f"run.steps={STEPS}", f"run.dir={folder}/run", "log.every=1", "step.scan=true"),
         ]
         metrics = train(load_config("quickstart", keys)).metrics
@@ -51,9 +52,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("measure", choices=["memory", "loss"])
     parser.add_argument("bases", nargs="*", default=["f32", "bf16", "int8", "nf4"])
+    parser.add_argument("--text", type=Path, metavar="FILE")
     args = parser.parse_args()
     for base in args.bases:
-        print(base, json.dumps((memory if args.measure == "memory" else loss)(base)), flush=True)
+        print(
+            base, json.dumps(memory(base) if args.measure == "memory" else loss(base, args.text)), flush=True
+        )
 
 
 if __name__ == "__main__":
