@@ -19,7 +19,6 @@ from ..common.storage import write_atomically, write_json
 from ..configs import RunConfig
 from ..configs.hub.files import fetch, read_json
 from ..configs.hub.init_from import KEY, describe
-from ..configs.hub.model_types import WRAPPERS
 from ..configs.hub.peft import SETTINGS, WEIGHTS
 from ..corpus import Tokenizer
 from ..corpus.chat import stop_ids
@@ -88,8 +87,8 @@ def export_adapter(lineage: Lineage, tokenizer: Tokenizer, folder: Path, dtype: 
     _check_base(lineage.base, runs, earlier, definition)
 
     hf_config = read_json(fetch(lineage.base, ["config.json"], key=KEY) / "config.json", KEY)
-    scale, wrapped = model.lora.alpha / model.lora.rank, hf_config["model_type"] in WRAPPERS
-    arrays, settings = peft_files(definition, [runs[0].factors, *earlier], scale, wrapped)
+    scale = model.lora.alpha / model.lora.rank
+    arrays, settings = peft_files(definition, [runs[0].factors, *earlier], scale, hf_config["model_type"])
     head = [*hub_tensors(definition, filter(is_trained, flat(definition.shapes)))]
     arrays |= {PREFIX + tensor.name: assembled(tensor, runs[0], kind) for tensor in head}
     write_file(folder / WEIGHTS, [Entry(name, each.shape, kind, each.view) for name, each in arrays.items()])
@@ -182,8 +181,8 @@ def _narrowest(tensors: list[HubTensor], weights: Streamed) -> tuple[np.dtype, d
 
     Those are vectors that it would round, and whatever a published model stores unlike most of its weights.
     """
-    published = isinstance(weights, HubWeights)
-    stored = {t.name: weights.stored_type(t.paths[0], t.place) if published else None for t in tensors}
+    files = weights if isinstance(weights, HubWeights) else None
+    stored = {t.name: files.stored_type(t.paths[0], t.place) if files else None for t in tensors}
     shares = Counter[str]()
     for tensor in tensors:
         shares[str(stored[tensor.name])] += math.prod(tensor.shape)

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...common.errors import InputError
+from ...configs.hub.model_types import WRAPPERS
 from ...configs.hub.peft import MERGE, PeftAdapter
 from ...configs.hub.source_files import adapter_tensors
 from ...configs.hub.weight_files import Stored
@@ -27,6 +28,8 @@ PREFIX = "base_model.model."
 _FACTOR = re.compile(r"(.*)\.lora_(embedding_)?([AB])(?:\.weight)?")
 # PEFT wraps a module once for each parameter that it adapts, the first innermost.
 _STACKS = ("gate_up_proj", "down_proj")
+# Of these, AutoModelForCausalLM builds only the text model. PEFT ignores the names that a class lacks.
+_ALSO_TEXT_ONLY = ("qwen3_5", "qwen3_5_moe")
 # Modules that Transformers 5 saves under one name and holds under another.
 _RENAMED = {
     r"^(vit\.)encoder\.layer\.": r"\1layers.",
@@ -148,11 +151,11 @@ class AdapterWeights:
 
 
 def peft_files(
-    definition: ModelDef, adapters: Sequence[Adapters], scale: float, wrapped: bool
+    definition: ModelDef, adapters: Sequence[Adapters], scale: float, model_type: str
 ) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """The tensors and the settings of one adapter that adds what all of these do: it has their ranks together.
 
-    `wrapped` is for a base that holds the text model beside towers.
+    `model_type` is the base's, which may hold the text model beside towers.
     """
     names, tensors, ranks, parameters, transposed = definition.names, {}, {}, [], False
     for tensor in hub_tensors(definition, flat(definition.shapes), names.and_outside(names.alternatives)):
@@ -163,13 +166,12 @@ def peft_files(
             continue
         down = np.concatenate([np.pad(each, [(0, rank - len(each)), (0, 0)]) for each, _ in joined])
         up = np.stack([np.pad(each, [(0, 0), (0, rank - each.shape[1])]) for _, each in joined], -1)
-        # Of a multimodal model, some of Transformers' classes build only the text model.
-        inside = [each.replace("model.", "model.language_model.", 1) for each in _modules(tensor) if wrapped]
-        modules = [*inside, *_modules(tensor)]
+        keys = _in_base(_modules(tensor)[0], model_type)
+        modules = [*keys, *_modules(tensor)[1:]]
         ranks |= dict.fromkeys(modules, rank)
         parameters += modules if experts else []
         transposed |= tensor.layout.transposed and not experts
-        tensors[modules[0]] = down, up.reshape(len(up), -1)
+        tensors |= dict.fromkeys(keys, (down, up.reshape(len(up), -1)))
     rank = Counter(ranks.values()).most_common(1)[0][0]
     settings = {
         "r": rank,
@@ -183,6 +185,13 @@ def peft_files(
     return dict(_keyed(tensors, parameters)), settings | (
         {"target_parameters": parameters} if parameters else {}
     )
+
+
+def _in_base(module: str, model_type: str) -> list[str]:
+    if model_type not in WRAPPERS:
+        return [module]
+    inside = module.replace("model.", "model.language_model.", 1)
+    return [inside, module] if model_type in _ALSO_TEXT_ONLY else [inside]
 
 
 def _keyed(pairs: dict[str, Any], parameters: list[str]) -> Iterator[tuple[str, np.ndarray]]:
