@@ -29,7 +29,7 @@ FORMATS = (1, 2)
 def read_frozen(folder: RunFolder, placements: PyTree[Placement], layout: Layout) -> Params:
     if not placements:
         return {}
-    checksums, like = _record(folder)["checksums"], stored_shapes(placements)
+    checksums, like = frozen_record(folder)["checksums"], stored_shapes(placements)
     return read_checked(folder.checkpoint_path(FROZEN), checksums, like, Checksummer(layout))
 
 
@@ -61,7 +61,7 @@ def other_model(beside: ShardedModel, name: str, source: str, storage: Storage) 
     """A run that resumes or branches has the model's shape on record, and does not open its source."""
     config, folder = beside.config, _origin(beside)
     if folder:
-        stored = _record(folder).get("models", {}).get(name)
+        stored = frozen_record(folder).get("models", {}).get(name)
         if not stored or (stored["model"]["init_from"], stored["storage"]) != (source, storage):
             then = f"{stored['model']['init_from']} in {stored['storage']}" if stored else "none"
             raise InputError(
@@ -96,7 +96,7 @@ def _origin(model: ShardedModel) -> RunFolder | None:
     return RunFolder(parent) if parent else None
 
 
-def _record(folder: RunFolder) -> dict[str, Any]:
+def frozen_record(folder: RunFolder) -> dict[str, Any]:
     record = folder.checkpoint_record(FROZEN)
     if record.get("format") not in FORMATS:
         raise InputError(

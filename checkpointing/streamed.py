@@ -17,7 +17,7 @@ from ..models.lora import adapter_of
 from ..models.trees import TreePath, flat
 from .arrays import open_array, reading
 from .checksums import chunk_checksum
-from .frozen import _record
+from .frozen import frozen_record
 from .info import CheckpointInfo
 
 _widened = jax.jit(widened, static_argnums=1)
@@ -103,7 +103,7 @@ class StreamedRun:
                 StoredArray(info.path, ("params", *path), like, info.checksums)
                 if path in self._trained
                 else StoredArray(
-                    info.folder.checkpoint_path(FROZEN), path, like, _record(info.folder)["checksums"]
+                    info.folder.checkpoint_path(FROZEN), path, like, frozen_record(info.folder)["checksums"]
                 )
             )
         return self._arrays[path]

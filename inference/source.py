@@ -8,7 +8,7 @@ from ..common.plugins import refuse_code_in
 from ..configs import RunConfig
 from ..configs.data import SYNTHETIC
 from ..configs.hub.init_from import KEY, run_behind
-from ..configs.hub.weight_files import stored_tensors
+from ..configs.hub.source_files import source_tensors
 from ..configs.loading import config_from
 from ..corpus import Tokenizer, load_saved_tokenizer, load_tokenizer
 from ..corpus.tokenizer.vocabulary import require_tokenizer
@@ -25,7 +25,7 @@ def open_model(
             raise InputError(str(error).removeprefix(f"{KEY}: ")) from None
         if config.model.lora:
             raise InputError("Adapters come from training. Drop model.lora.")
-        stored_tensors(name)
+        source_tensors(name)
         data = config.data
         if any(
             each.path != SYNTHETIC for each in (data.train_sources if data.held_out else data.eval_sources)

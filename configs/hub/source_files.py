@@ -8,7 +8,7 @@ from ...common.errors import InputError
 from .files import fetch
 from .init_from import KEY
 from .peft import WEIGHTS, PeftAdapter, find_adapter
-from .weight_files import Stored, _header, stored_tensors
+from .weight_files import Stored, read_header, stored_tensors
 
 _SAMPLED_TENSORS, _SAMPLED_BYTES = 32, 1024
 
@@ -25,7 +25,7 @@ def adapter_tensors(adapter: PeftAdapter) -> dict[str, Stored]:
         raise InputError(
             f"{folder / WEIGHTS} is missing. Pickled weights are never read: save it as safetensors."
         )
-    return _header(folder / WEIGHTS)
+    return read_header(folder / WEIGHTS)
 
 
 def files_digest(name: str) -> str:

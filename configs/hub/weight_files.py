@@ -29,14 +29,14 @@ def stored_tensors(name: str) -> dict[str, Stored]:
     if odd := [file for file in files if "/" in str(file) or not str(file).endswith(".safetensors")]:
         raise InputError(f"{name}: {INDEX} names {odd[0]!r}, which is not a safetensors file beside it.")
     folder = fetch(name, files, key=KEY)
-    return {tensor: stored for file in files for tensor, stored in _header(folder / file).items()}
+    return {tensor: stored for file in files for tensor, stored in read_header(folder / file).items()}
 
 
 def stored_quantization(name: str) -> Quantization | None:
     return quantization_of(read_json(fetch(name, ["config.json"], key=KEY) / "config.json", KEY), name)
 
 
-def _header(file: Path) -> dict[str, Stored]:
+def read_header(file: Path) -> dict[str, Stored]:
     if not file.exists():
         pickled = (file.parent / "pytorch_model.bin").exists()
         way_out = (
