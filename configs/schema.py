@@ -7,6 +7,7 @@ import yaml
 from pydantic import Field, SerializeAsAny, field_validator, model_validator
 
 from ..common.errors import InputError
+from ..common.plugins import is_plugin_name
 from .data import SYNTHETIC, DataConfig
 from .families import LlamaConfig, family_of
 from .fit import Workload
@@ -58,6 +59,8 @@ class RunConfig(Section):
                 "positions. Shorten the rows or raise model.max_positions"
             )
         self._fit_samples()
+        if self.model.lora and not is_plugin_name(self.model.family):
+            self.model.lora.check_targets(self.model.layer_shapes)
         self.workload.check(self.mesh)
         self._fit_length()
         return self

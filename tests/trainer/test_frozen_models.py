@@ -17,7 +17,7 @@ from meshrun.checkpointing.weights import whole_model
 from meshrun.cli.main import run
 from meshrun.configs import InputError, load_config
 from meshrun.configs.loading import config_from
-from meshrun.inference.load import published
+from meshrun.inference.weights import published
 from meshrun.models import Context
 from meshrun.models.definition import ModelDef
 from meshrun.models.layers.narrow import narrowed, widened
@@ -64,7 +64,7 @@ def rounded(weight, storage):
 def step_on(mesh, folder, lora, *keys):
     devices = jax.devices()[: math.prod(yaml.safe_load(mesh).values())]
     keys = [
-        "data={train: synthetic, seq_len: 16, batch_size: 8}",
+        "data={train: synthetic, seq_len: 12, batch_size: 8}",
         f"mesh={mesh}",
         f"model.lora={lora}",
         *keys,

@@ -8,7 +8,7 @@ from .distill import Distill
 from .dpo import DPO
 from .grpo import GRPO
 from .language_modelling import MLM, SFT, Pretrain
-from .task import Batch, ExampleInfo, HostBatch, Loss, Task
+from .task import Batch, BoundModel, ExampleInfo, FrozenModel, HostBatch, Loss, Task
 
 __all__ = [
     "DPO",
@@ -16,10 +16,12 @@ __all__ = [
     "MLM",
     "SFT",
     "Batch",
+    "BoundModel",
     "Classify",
     "Distill",
     "Draw",
     "ExampleInfo",
+    "FrozenModel",
     "HostBatch",
     "Loss",
     "Pretrain",
