@@ -16,7 +16,7 @@ from pathlib import Path
 EXPORT = """
 import sys
 from meshrun.cli.main import run
-from meshrun.inference import export
+from meshrun.inference.exporting import export
 export.SHARD_BYTES = int(sys.argv[1]) << 20
 assert run(["export", *sys.argv[2:]]) == 0
 print(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
@@ -30,7 +30,7 @@ def write_files(folder: Path, layers: int) -> None:
 
     from meshrun.configs import load_config
     from meshrun.configs.hub.config_json import config_for_hub
-    from meshrun.inference.safetensors_files import Entry, write_shards
+    from meshrun.inference.exporting.safetensors_files import Entry, write_shards
     from meshrun.models.definition import ModelDef
     from meshrun.models.hub.tensors import hub_tensors
     from meshrun.models.trees import flat

@@ -12,7 +12,7 @@ from ..corpus import Tokenizer, prepare
 from ..corpus.examples.prompts import unpack_prompt
 from ..corpus.sources import training_texts
 from ..corpus.tokenizer.bpe import train_bpe
-from ..inference.destination import check_destination, filling
+from ..inference.exporting.destination import check_destination, filling
 from ..runtime.console import say
 from ..runtime.environment import configure_jax
 from ..trainer.plan import data_of

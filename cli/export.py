@@ -7,8 +7,8 @@ from ..common.paths import as_path
 from ..configs.families import CustomConfig
 from ..configs.hub.config_json import config_for_hub
 from ..configs.hub.init_from import describe
-from ..inference.destination import check_destination, filling
-from ..inference.lineage import lineage_of
+from ..inference.exporting.destination import check_destination, filling
+from ..inference.exporting.lineage import lineage_of
 from ..inference.source import open_model
 from ..runtime.environment import configure_jax
 from .arguments import MODEL_HELP, Commands, add_command
@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> None:
     hf_config = {} if lineage else config_for_hub(config.model.as_family(), config.data.seq_len)
     os.environ["JAX_PLATFORMS"] = "cpu"  # Whatever accelerator is here may be busy training.
     configure_jax()
-    from ..inference.export import export_adapter, export_model
+    from ..inference.exporting.export import export_adapter, export_model
 
     with filling(folder):
         if lineage:

@@ -10,7 +10,7 @@ from ..configs.hub.init_from import KEY, run_behind
 from ..configs.hub.source_files import files_digest
 from ..configs.run import LENGTHS
 from ..configs.schema import RunConfig
-from ..inference.lineage import checkpoint_digest
+from ..inference.exporting.lineage import checkpoint_digest
 from ..journal.folder import RunFolder
 from ..journal.writer import Journal
 from ..runtime.console import say

@@ -98,7 +98,7 @@ def test_a_merged_export_from_small_chunks_gives_the_runs_logits(name, base, tmp
 
 
 def test_a_wrong_checksum_or_a_lost_file_leaves_no_export(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("meshrun.inference.export.SHARD_BYTES", 4000)
+    monkeypatch.setattr("meshrun.inference.exporting.export.SHARD_BYTES", 4000)
     shutil.copytree(ROOT / "tests/stored/lora-v1/run", folder := tmp_path / "run")
     record = RunFolder(folder).checkpoint_record(FROZEN)
     record["checksums"][last := max(record["checksums"])] ^= 1

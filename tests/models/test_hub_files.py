@@ -148,8 +148,8 @@ def test_an_export_overwrites_nothing(edited, capsys):
 def test_an_export_that_was_cut_short_can_be_made_again(tmp_path, monkeypatch, capsys):
     command = ["export", str(REFERENCES / "gpt2"), str(tmp_path)]
     with monkeypatch.context() as patch:
-        patch.setattr("meshrun.inference.export.SHARD_BYTES", 10_000)
-        patch.setattr("meshrun.inference.export.write_json", Mock(side_effect=KeyboardInterrupt))
+        patch.setattr("meshrun.inference.exporting.export.SHARD_BYTES", 10_000)
+        patch.setattr("meshrun.inference.exporting.export.write_json", Mock(side_effect=KeyboardInterrupt))
         assert run(command) == 1
     assert list(tmp_path.glob("model-00001-of-*"))
     (tmp_path / "notes.txt").write_text("mine")

@@ -11,7 +11,7 @@ import pytest
 from meshrun.cli.main import run
 from meshrun.configs.families import FAMILIES
 from meshrun.configs.hub.init_from import describe
-from meshrun.inference import export
+from meshrun.inference.exporting import export
 from meshrun.inference.source import open_model
 from meshrun.planner.counts import parameters
 from meshrun.trainer.objective import Objective

@@ -4,14 +4,14 @@ import hashlib
 import json
 from typing import NamedTuple
 
-from ..checkpointing.info import CheckpointInfo, load_info
-from ..common.errors import InputError
-from ..configs.families import family_of
-from ..configs.hub.config_json import TRAINING_KEYS
-from ..configs.hub.init_from import KEY, describe, run_behind
-from ..configs.hub.peft import PeftAdapter, find_adapter
-from ..configs.hub.source_files import files_digest
-from ..journal import RunFolder
+from ...checkpointing.info import CheckpointInfo, load_info
+from ...common.errors import InputError
+from ...configs.families import family_of
+from ...configs.hub.config_json import TRAINING_KEYS
+from ...configs.hub.init_from import KEY, describe, run_behind
+from ...configs.hub.peft import PeftAdapter, find_adapter
+from ...configs.hub.source_files import files_digest
+from ...journal import RunFolder
 
 # The head is exported with the adapters, and the others change no logit of the same input.
 _MAY_DIFFER = {*TRAINING_KEYS, "labels", "image_mean", "image_std"}

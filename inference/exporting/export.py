@@ -9,29 +9,29 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from ..checkpointing.adapters import why_merged
-from ..checkpointing.info import CheckpointInfo
-from ..checkpointing.streamed import StreamedRun
-from ..checkpointing.weights import without_adapters
-from ..common.errors import InputError
-from ..common.paths import Path
-from ..common.storage import write_atomically, write_json
-from ..configs import RunConfig
-from ..configs.hub.files import fetch, read_json
-from ..configs.hub.init_from import KEY, describe
-from ..configs.hub.peft import SETTINGS, WEIGHTS
-from ..corpus import Tokenizer
-from ..corpus.chat import stop_ids
-from ..corpus.tokenizer.classes import splits_as_qwen
-from ..models.definition import ModelDef
-from ..models.hub.peft import PREFIX, Adapters, AdapterWeights, peft_files
-from ..models.hub.pieces import Streamed
-from ..models.hub.read import HubWeights
-from ..models.hub.tensors import HubTensor, hub_tensors
-from ..models.hub.write import assembled, values
-from ..models.lora import is_trained
-from ..models.trees import TreePath, dotted, flat
-from ..runtime.console import say
+from ...checkpointing.adapters import why_merged
+from ...checkpointing.info import CheckpointInfo
+from ...checkpointing.streamed import StreamedRun
+from ...checkpointing.weights import without_adapters
+from ...common.errors import InputError
+from ...common.paths import Path
+from ...common.storage import write_atomically, write_json
+from ...configs import RunConfig
+from ...configs.hub.files import fetch, read_json
+from ...configs.hub.init_from import KEY, describe
+from ...configs.hub.peft import SETTINGS, WEIGHTS
+from ...corpus import Tokenizer
+from ...corpus.chat import stop_ids
+from ...corpus.tokenizer.classes import splits_as_qwen
+from ...models.definition import ModelDef
+from ...models.hub.peft import PREFIX, Adapters, AdapterWeights, peft_files
+from ...models.hub.pieces import Streamed
+from ...models.hub.read import HubWeights
+from ...models.hub.tensors import HubTensor, hub_tensors
+from ...models.hub.write import assembled, values
+from ...models.lora import is_trained
+from ...models.trees import TreePath, dotted, flat
+from ...runtime.console import say
 from .lineage import Lineage, no_base
 from .safetensors_files import Entry, write_file, write_shards
 

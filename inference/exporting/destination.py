@@ -4,9 +4,9 @@ import contextlib
 import re
 from collections.abc import Iterator
 
-from ..common.errors import InputError, reason_of
-from ..common.paths import Path
-from ..common.storage import children, make_folder
+from ...common.errors import InputError, reason_of
+from ...common.paths import Path
+from ...common.storage import children, make_folder
 
 _UNFINISHED = ".unfinished-meshrun-export"
 _OF_AN_EXPORT = re.compile(

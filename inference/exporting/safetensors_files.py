@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..common.paths import Path
-from ..common.storage import write_atomically, write_json
-from ..configs.hub.weight_files import INDEX, SINGLE
-from ..models.hub.quantized import FLOATS
+from ...common.paths import Path
+from ...common.storage import write_atomically, write_json
+from ...configs.hub.weight_files import INDEX, SINGLE
+from ...models.hub.quantized import FLOATS
 
 
 class Entry(NamedTuple):

@@ -1,0 +1,1 @@
+"""A model as a Hugging Face folder or a PEFT adapter."""
