@@ -45,6 +45,16 @@ def test_train_and_sample(tmp_path, monkeypatch):
     assert len(printed(sampled)) > 10
 
 
+@pytest.mark.slow
+def test_learn_by_reward(tmp_path, monkeypatch):
+    _, _, trained, sampled = executed("learn_by_reward", tmp_path, monkeypatch)
+    assert re.search(
+        r'reward [\d.]+ .*length .*\d{3}= -&gt; .*alt="the reward"', pages(trained)[0], re.DOTALL
+    )
+    assert rows(tmp_path / "runs/by-reward/metrics.jsonl")[-1]["eval_reward"] > 0.8
+    assert "123=321" in printed(sampled)
+
+
 def test_meshes_and_plans(tmp_path, monkeypatch):
     _, plans, layout, trained = executed("meshes_and_plans", tmp_path, monkeypatch)
     assert re.search("<th[^>]*>h100:512</th><th[^>]*>v5p:512</th>", pages(plans)[0])
