@@ -166,8 +166,8 @@ class TaskConfig(Section):
 
     @property
     def reward_names(self) -> list[str]:
-        """As they are logged. A function that comes twice gets its place in the list too."""
-        names = [each.name for each in self.rewards]
+        """As they are logged: without the package, and for one that comes twice with its place in the list."""
+        names = [each.name.rpartition(".")[2] for each in self.rewards]
         return [f"{name}#{n}" if names.count(name) > 1 else name for n, name in enumerate(names, 1)]
 
     @model_serializer(mode="wrap")

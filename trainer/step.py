@@ -36,7 +36,8 @@ class TrainStep:
         # A step that is only compiled may have no length yet, which would change nothing but constants.
         self.schedule = make_schedule(self.config.optimizer, self.config.run.steps or DEFAULT_STEPS)
         # A user's optimiser asks for the rate with its own count, which is of updates.
-        self.optimizer = make_optimizer(model, lambda count: self.schedule(count // self.config.task.updates))
+        updates = self.config.task.updates
+        self.optimizer = make_optimizer(model, lambda count: self.schedule(jnp.asarray(count) // updates))
         self.placements: Any = self._place_state()
         self.frozen_placements: Any = model.frozen(self.objective.task.needs_reference)
         self.state_shapes: TrainState = live_shapes(self.placements)

@@ -28,4 +28,11 @@ READERS: dict[str, Callable[[str], object]] = {"exact_match": str.strip, "number
 
 def right_answers(reward: str, value: Any) -> list[object]:
     """A field holds one, or a list of all that are right."""
-    return [READERS[reward](str(each)) for each in (value if isinstance(value, list) else [value])]
+    read = _only_number if reward == "number_match" else READERS[reward]
+    return [read(str(each)) for each in (value if isinstance(value, list) else [value])]
+
+
+def _only_number(text: str) -> Fraction | None:
+    """Alone, or after GSM8K's `####`. The last of several would make 5 of `1234,5`, and 3 of `2x+3`."""
+    text = text.rpartition("####")[2].replace("{,}", ",").strip().strip("$€£").rstrip("%.").removeprefix("+")
+    return last_number(text) if _NUMBER.fullmatch(text) else None

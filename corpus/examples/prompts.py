@@ -22,7 +22,7 @@ from .base import Examples, Unusable
 from .conversations import Conversations
 from .layouts import Fields, is_blank
 
-_RULES = 2
+_RULES = 3
 """Raise it when the same records would give other rows or counts."""
 
 
@@ -66,7 +66,9 @@ class Prompts(Conversations):
             if is_blank(record[column]) or "" in answers:
                 raise Unusable(f"an empty {column!r}")
             if None in answers:
-                raise Unusable(f"no number in {column!r}", "use exact_match, or a reward of your own")
+                raise Unusable(
+                    f"{column!r} not being one number", "write it like -1234.5, or use exact_match"
+                )
         kept = {**record, "prompt": prompt}
         stored = json.dumps(kept, ensure_ascii=False, default=str).encode() if self._room else b""
         if len(stored) > self._room:
