@@ -59,7 +59,7 @@ def test_the_loss_its_gradients_and_the_metrics_are_trls(variant):
 @pytest.mark.parametrize(
     ("variant", "devices", "layout"),
     [
-        ("masked_truncation", 2, ["mesh={data: 2}", "step.microbatches=4"]),
+        pytest.param("masked_truncation", 2, ["mesh={data: 2}", "step.microbatches=4"], marks=integration),
         pytest.param("gspo_with_kl", 8, ["mesh={stage: 2, fsdp: 2, tensor: 2}"], marks=integration),
         pytest.param(
             "kl_and_temperature", 4, ["mesh={context: 2, fsdp: 2}", "step.microbatches=2"], marks=slow
