@@ -26,7 +26,7 @@ def flops_per_step(config: RunConfig, teacher: ModelConfig | None = None) -> flo
     """With the forward pass of a reference or teacher, and without sampling. Padding counts as tokens."""
     model, length, unscored = config.model, config.data.seq_len, 1 - scored_share(config)
     flops = flops_per_token(model, length) - (4 if model.lora else 6) * unscored * model.outer_weights_used
-    for frozen in filter(None, (has_reference(config) and model, teacher)):
+    for frozen in filter(None, (model if has_reference(config) else None, teacher)):
         flops += forward_flops(frozen, length) - 2 * unscored * frozen.outer_weights_used
     return flops * step_tokens(config) * config.task.updates
 

@@ -21,6 +21,7 @@ from meshrun.models.kernels import divergence
 from meshrun.models.kernels.divergence import LazyLogits, divergence_and_cross_entropy
 from meshrun.models.sharded import OTHERS
 from meshrun.models.trees import overlaid
+from meshrun.planner import plan
 from meshrun.sharding.placement import Placement
 from meshrun.trainer import train
 from meshrun.trainer.plan import plan_run
@@ -256,6 +257,7 @@ def test_a_run_learns_and_resumes_bitwise_without_its_teacher(learns_from, plain
 
     result = evaluated()
     assert result["divergence"] > 0
+    assert plan(tiny(*keys, "model.vocab_size=15"), "h100:8")[0]["memory_parts_gib"]["teacher"] > 0
     if plain:
         alone = evaluated(f"task={{name: {plain}}}")
         assert metrics[-1]["eval_loss"] == pytest.approx(alone["loss"], rel=1e-5)
@@ -267,7 +269,7 @@ def test_a_run_with_adapters_teaches_as_its_merged_weights(tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     same = ["mesh={data: 8}", "model.layers=1"]
     train(tiny(*same, "run.dir=teacher", "model.lora.rank=2", "optimizer.lr=0.1"))
-    student = ["model.init_from=teacher", "mesh={data: 8}", "run={dir: student, steps: 1}"]
+    student = [*same, "model.init_from=teacher", "run={dir: student, steps: 1}"]
     # Only the teacher's rounding to bfloat16 parts the two.
     assert train(tiny(*student, *DISTILL)).metrics[0]["divergence"] < 1e-5
     assert train(tiny(*same, *DISTILL, "run={dir: base, steps: 1}")).metrics[0]["divergence"] > 1e-3
