@@ -4,6 +4,7 @@ from collections import Counter
 
 from ..common.errors import InputError
 from ..configs.data import Source
+from ..corpus.examples.layouts import Fields, template_arguments
 from ..corpus.files import Span
 from ..corpus.listing import find_files
 from ..corpus.readers import bad_record, read_records
@@ -24,10 +25,11 @@ def read_prompts(path: str, reader: Reader, chat: bool) -> list[list[int]]:
                     raise ValueError(
                         f"no `prompt` among {[*record]!r:.100}. Add one: text, or a list of messages."
                     )
-                prompts.append(reader.prompt(record[field], chat, record.get("tools")))
+                variables = {"tools": record.get("tools")} | template_arguments(Fields(record))
+                prompts.append(reader.prompt(record[field], chat, **variables))
             except ValueError as error:
                 raise bad_record(found, place, str(error)) from None
-            unused |= record.keys() - {field, "tools"}
+            unused |= record.keys() - {field, "tools", "chat_template_kwargs"}
     if not prompts:
         raise InputError(f'{path} holds no prompts. Write a line such as {{"prompt": "Hello"}} for each.')
     if unused:

@@ -79,9 +79,9 @@ class Reader:
         self._tokenizer, self._vocab = tokenizer, config.model.vocab_size or tokenizer.vocab_size
         self.encoder = PromptEncoder(tokenizer)
 
-    def prompt(self, prompt: Prompt, chat: bool = False, tools: Any = None) -> list[int]:
+    def prompt(self, prompt: Prompt, chat: bool = False, /, **variables: Any) -> list[int]:
         """A ValueError says what is wrong with it."""
-        return self._known(_as_ids(prompt) or self.encoder.encode(prompt, chat, tools))
+        return self._known(_as_ids(prompt) or self.encoder.encode(prompt, chat, **variables))
 
     def prompts(self, prompts: Sequence[Prompt], chat: bool = False) -> list[list[int]]:
         return _each(prompts, "prompt", lambda prompt: self.prompt(prompt, chat))

@@ -15,11 +15,10 @@ from ..models.context import Cached
 from ..models.sharded import ShardedModel
 from ..models.trees import Params, TreePath, flat
 from ..planner.chips import find_chip
+from ..planner.sampling import CACHE_SHARE, WEIGHTS_SHARE
 from ..sharding.axes import Axes
 from ..sharding.placement import Placement
 
-# Of a device's memory: for weights that are held whole, and for the KV cache. A training run may hold the rest.
-_WEIGHTS_SHARE, _CACHE_SHARE = 1 / 4, 1 / 4
 _USUAL_GIB = 16
 
 
@@ -39,7 +38,7 @@ class ServedModel:
         held = sum(
             x.size * self._dtypes[path].itemsize for path, x in flat(source.definition.held_shapes).items()
         )
-        axis = "data" if held / sizes.expert / sizes.tensor <= _WEIGHTS_SHARE * self._bytes else "fsdp"
+        axis = "data" if held / sizes.expert / sizes.tensor <= WEIGHTS_SHARE * self._bytes else "fsdp"
         rest = layout.mesh.size // sizes.expert // sizes.tensor
         sizes = MeshConfig.model_validate(
             {"fsdp": 1, "expert": sizes.expert, "tensor": sizes.tensor, axis: rest}
@@ -77,7 +76,7 @@ class ServedModel:
         """On each shard of the batch."""
         arrays = (self.model.layout.place(x, x.axes) for x in flat(self.cached(1, slots)).values())
         row = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
-        return int(_CACHE_SHARE * self._bytes / max(row, 1))
+        return int(CACHE_SHARE * self._bytes / max(row, 1))
 
     def _dtype(self, path: TreePath, like: jax.ShapeDtypeStruct) -> Any:
         axes = flat(self._source.definition.held_axes)[path]

@@ -38,6 +38,7 @@ def open_model(
     values = {
         name: keys for name, keys in info.config.to_dict().items() if name not in ("mesh", "step", "eval")
     }
+    values["run"]["dir"] = str(info.folder.path)  # It may have moved, and a teacher's shape is read from it.
     config = config_from(values, overrides)
     if config.model != info.config.model or config.data.tokenizer != info.config.data.tokenizer:
         raise InputError("The model and its tokenizer come with the checkpoint. Drop their overrides.")

@@ -14,16 +14,19 @@ class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, template: str | None = None) -> None:
         self._tokenizer, self._template = tokenizer, template or tokenizer.settings.get("chat_template")
 
-    def encode(self, prompt: Any, chat: bool = False, tools: Any = None) -> list[int]:
-        """Of text, or of messages with the start of the reply. `chat` makes text a user's turn.
-
-        A ValueError says what is wrong with it.
+    def encode(self, prompt: Any, chat: bool = False, /, **variables: Any) -> list[int]:
+        """Of text, or of messages with the start of the reply. `chat`, or a variable for the template such as
+        `tools`, makes text a user's turn. A ValueError says what is wrong with it.
         """
-        if isinstance(prompt, str) and not (chat or tools):
+        if isinstance(prompt, str) and not (chat or variables.get("tools")):
+            if unused := variables.keys() - {"tools"}:
+                raise ValueError(
+                    f"{min(unused)} is for a chat template, and this is plain text. Give messages."
+                )
             return self._tokenizer.encode(prompt).tolist() or [self._tokenizer.eos_id]
-        return self._tokenizer.encode_chat([self.render(prompt, tools)])[0].tolist()
+        return self._tokenizer.encode_chat([self.render(prompt, **variables)])[0].tolist()
 
-    def render(self, prompt: Any, tools: Any = None) -> str:
+    def render(self, prompt: Any, /, tools: Any = None, **variables: Any) -> str:
         if isinstance(prompt, str):
             prompt = [{"role": "user", "content": prompt}]
         if not holds_messages(prompt):
@@ -31,10 +34,11 @@ class PromptEncoder:
         messages, dialect = read_messages(prompt, "prompt"), self._chat.dialect
         if any(each.get(MEDIA) for each in messages):
             raise ValueError("it holds an image, audio or file, and only text can be read. Leave that out.")
+        if unknown := variables.keys() - {*self._chat.template.variables}:
+            raise ValueError(f"the chat template has no {min(unknown)}. Take it out of chat_template_kwargs.")
+        variables["tools"] = dialect.tools(read_tools(tools, "tools")) or None
         try:
-            return self._chat.render(
-                dialect.messages(messages), dialect.tools(read_tools(tools, "tools")) or None, True
-            )
+            return self._chat.template.render(dialect.messages(messages), variables, True)
         except Refused as objection:
             raise ValueError(f"it meets {objection}. Change it, or give plain text.") from None
 

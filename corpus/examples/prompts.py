@@ -46,13 +46,8 @@ class Prompts(Conversations):
     def encode(self, record: Record, source: Source, counts: Counter[str]) -> Iterator[Ids]:
         fields = Fields(record, source.columns)
         prompt = self._prompt(fields, source)
-        if layouts.template_arguments(fields):
-            raise ValueError(
-                "'chat_template_kwargs' is not applied to prompts. Remove it, and set those variables in a "
-                "data.chat_template."
-            )
         tools = None if isinstance(prompt, str) else layouts.tools(fields, prompt)
-        tokens = self._encoder.encode(prompt, tools=tools)
+        tokens = self._encoder.encode(prompt, False, **{"tools": tools} | layouts.template_arguments(fields))
         if len(tokens) > self._longest:
             raise Unusable(
                 f"a prompt of over {self._longest:,} tokens", "raise data.seq_len, or lower task.max_tokens"

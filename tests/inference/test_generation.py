@@ -11,6 +11,7 @@ import scipy.special
 
 from meshrun.cli.main import run
 from meshrun.common.errors import InputError
+from meshrun.corpus.chat.prompts import PromptEncoder
 from meshrun.corpus.tokenizer import END, ByteTokenizer, CharTokenizer
 from meshrun.inference import generate, load
 from meshrun.inference.model import Model
@@ -203,3 +204,11 @@ def test_a_bad_file_of_prompts_is_refused_by_its_line(content, message, chatty, 
     (file := tmp_path / "prompts.jsonl").write_text(content)
     assert run(["sample", str(chatty), "--prompts", str(file)]) == 2
     assert re.search(message, capsys.readouterr().err)
+
+
+def test_a_template_gets_its_variables():
+    encoder = PromptEncoder(ByteTokenizer(), "{{ messages[0].content }}{{ '!' if enable_thinking is false }}")
+    assert bytes(encoder.encode("a", True, enable_thinking=False)) == b"a!"
+    assert bytes(encoder.encode("a", True)) == b"a"
+    with pytest.raises(ValueError, match="has no think"):
+        encoder.encode("a", True, think=False)

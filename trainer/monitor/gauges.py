@@ -10,11 +10,13 @@ import jax
 from ...common.errors import InputError
 from ...configs import RunConfig
 from ...configs.families import CustomConfig
+from ...configs.model import ModelConfig
+from ...configs.other_models import teacher_shape
 from ...journal.goodput import GoodputTracker
 from ...journal.lines import Row
 from ...planner.calibrate import planned_seconds
 from ...planner.chips import find_chip, peak_flops
-from ...planner.counts import flops_per_token
+from ...planner.counts import flops_per_step
 from ...planner.memory import GIB
 from ...sharding.layout import Layout
 from .nvml import GpuMeter
@@ -25,11 +27,12 @@ _JOULES_IN_A_KWH = 3.6e6
 class Gauges:
     def __init__(self, config: RunConfig, goodput: GoodputTracker) -> None:
         self._config, self._goodput, self._earlier_kwh = config, goodput, goodput.energy_kwh
+        self._teacher = teacher_shape(config)
         gpus = [device.local_hardware_id for device in jax.local_devices() if device.platform == "gpu"]
         self._meter = GpuMeter(gpus) if gpus else None
 
     def read(self, step: int, step_seconds: float, data_wait_seconds: float) -> Row:
-        row = speed_metrics(self._config, jax.devices(), step, step_seconds) | {
+        row = speed_metrics(self._config, jax.devices(), step, step_seconds, self._teacher) | {
             "data_wait_seconds": data_wait_seconds,
             "memory_gib": max(map(_peak_bytes, jax.local_devices())) / GIB,
             "elapsed_seconds": sum(self._goodput.seconds().values()),
@@ -46,10 +49,13 @@ class Gauges:
             self._meter.close()
 
 
-def speed_metrics(config: RunConfig, devices: Sequence[Any], step: int, seconds: float) -> Row:
+def speed_metrics(
+    config: RunConfig, devices: Sequence[Any], step: int, seconds: float, teacher: ModelConfig | None = None
+) -> Row:
     tokens, peak = config.data.tokens_per_step, peak_flops(devices[0].device_kind)
-    peak = None if isinstance(config.model, CustomConfig) else peak  # Its operations are unknown.
-    flops = tokens * flops_per_token(config.model, config.data.seq_len)
+    if any(isinstance(each, CustomConfig) for each in (config.model, teacher)):
+        peak = None  # Its operations are unknown.
+    flops = flops_per_step(config, teacher)
     return {
         "tokens": step * tokens,
         "step_seconds": seconds,

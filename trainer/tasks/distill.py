@@ -7,10 +7,10 @@ from jaxtyping import Array, Key
 
 from ...corpus.examples.conversations import unpack
 from ...corpus.tokens import Ids
-from ...models.context import TALLY, Auxiliary, ComputeOptions, Context
+from ...models.context import Auxiliary, ComputeOptions, Context
 from ...models.decoder import LanguageModel
 from ...models.kernels.divergence import LazyLogits, divergence_and_cross_entropy
-from .language_modelling import Pretrain
+from .language_modelling import Pretrain, summed
 from .samples import Sample, completion_states, sample_arrays
 from .task import Batch, BoundModel, ExampleInfo, FrozenModel, HostBatch, Loss
 
@@ -51,13 +51,7 @@ class Distill(Pretrain):
             self.compute.wire_dtype(student.hidden.dtype),
         )
         divergence, cross_entropy = ((weights * each).sum() for each in by_token)
-        # A row's figures count once for each of its targets, as its loss does.
-        metrics = {"divergence": divergence} | {
-            name: rows.sum(0)
-            if name.startswith(TALLY)
-            else jnp.tensordot(weights.sum(1), rows, 1, precision="highest")
-            for name, rows in auxiliary.items()
-        }
+        metrics = {"divergence": divergence} | summed(auxiliary, weights)
         if keys is None and not task.on_policy:
             return Loss(cross_entropy, weights.sum(), metrics)
         # The divergence's gradient shrinks with the square of the temperature.

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int, Key, Shaped
+from jaxtyping import Array, Float, Int, Key, Shaped
 
 from ...corpus.examples.conversations import unpack
 from ...corpus.tokens import Ids
-from ...models.context import TALLY, Context
+from ...models.context import TALLY, Auxiliary, Context
 from ...models.decoder import LanguageModel
 from ...models.kernels.cross_entropy import cross_entropy_sum
 from .task import Batch, ExampleInfo, HostBatch, Loss, Task
@@ -44,14 +44,7 @@ class Pretrain(Task):
             model.logit_cap,
             self.compute.wire_dtype(hidden.dtype),
         )
-        # A row's figures count once for each of its targets, as its loss does.
-        metrics = {
-            name: rows.sum(0)
-            if name.startswith(TALLY)
-            else jnp.tensordot(weights.sum(1), rows, 1, precision="highest")
-            for name, rows in auxiliary.items()
-        }
-        return Loss(total, weights.sum(), metrics)
+        return Loss(total, weights.sum(), summed(auxiliary, weights))
 
 
 class SFT(Pretrain):
@@ -103,4 +96,14 @@ def pack(
         "weights": (~ends & (index + 1 < lengths)).astype(np.float32),
         "positions": index - np.maximum.accumulate(starts * index, axis=1),
         "segments": starts.cumsum(axis=1, dtype=np.int32) * (index < lengths),
+    }
+
+
+def summed(auxiliary: Auxiliary, weights: Float[Array, "batch length"]) -> dict[str, Array]:
+    """A row's figures count once for each of its targets, as its loss does. A tally counts once."""
+    return {
+        name: rows.sum(0)
+        if name.startswith(TALLY)
+        else jnp.tensordot(weights.sum(1), rows, 1, precision="highest")
+        for name, rows in auxiliary.items()
     }
