@@ -13,6 +13,7 @@ import os
 import random
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any
 from unittest import mock
 
@@ -58,7 +59,13 @@ class Benchmarks:
 
     def run(self, model: "Model", in_training: Callable[[], None] | None = None) -> Scores:
         """`in_training` hears of progress, in place of a bar, and no standard errors are then worked out."""
-        call = functools.partial(answer, model, on_progress=in_training or (lambda: None))
+
+        def call(request: dict[str, Any]) -> list[Any]:
+            work = functools.partial(answer, model, request, in_training or (lambda: None))
+            # Hosts that trace a program from unlike stacks wait for good in its collectives. A thread's is the
+            # same on all. The harness keeps the main one, as tasks set alarms.
+            return ThreadPoolExecutor(1).submit(work).result() if hosts.several() else work()
+
         if hosts.is_leader():
             outcome = hosts.from_leader(self._lead(call, model.served.reach, alone=not in_training))
         else:
