@@ -1,5 +1,6 @@
 import argparse
 import json
+import os
 from typing import Any
 
 from ..checkpointing.info import CheckpointInfo
@@ -92,7 +93,13 @@ def _run_benchmarks(
     from ..runtime.compile_cache import use_user_compile_cache
 
     use_user_compile_cache()
-    scores = benchmarks.run(Model(*serve(info, config), tokenizer))
+    stdout = os.dup(1)
+    os.dup2(2, 1)  # Gloo, and the programs that a task starts, write there past Python.
+    try:
+        scores = benchmarks.run(Model(*serve(info, config), tokenizer))
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
     if hosts.is_leader():
         print(json.dumps({"tasks": scores, "step": info and info.step}) if args.json else _table(scores))
 
