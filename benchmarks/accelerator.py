@@ -18,7 +18,18 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).resolve().parent
-PARTS = ["kernels", "resume", "dense", "torch", "experts", "offload", "profile"]
+PARTS = [
+    "kernels",
+    "resume",
+    "dense",
+    "torch",
+    "experts",
+    "offload",
+    "profile",
+    "families",
+    "generate",
+    "grpo",
+]
 PART_SECONDS = 470
 _LOG_SHOWN = 3000
 

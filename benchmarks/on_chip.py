@@ -8,6 +8,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -16,6 +17,9 @@ import numpy as np
 import optax
 
 from meshrun.configs import RunConfig, load_config
+from meshrun.corpus.tokenizer import ByteTokenizer
+from meshrun.inference.model import Model
+from meshrun.inference.served import ServedModel
 from meshrun.journal import RunFolder
 from meshrun.journal.lines import Row
 from meshrun.models.compute import choose_compute
@@ -51,6 +55,8 @@ SHRUNK = [
 STEPS, TIMED_STEPS = (20, 2) if TINY else (60, 10)
 # A GPU adds the embedding's gradient in no fixed order, and training amplifies that.
 MOST_DRIFT = 0.02
+# Between the log-probabilities of two programs in 16 bits, on average.
+MOST_GAP = 0.05
 
 
 def config_of(shape: list[str], *keys: str) -> RunConfig:
@@ -86,6 +92,9 @@ def kernels() -> None:
         ["model.head_dim=128", "model.sliding_window=50"],
         ["model.head_dim=80", "model.family=bert"],
         ["model.head_dim=256", "model.family=gemma2"],
+        ["model.head_dim=192", "model.family=deepseek_v3"],
+        ["model.head_dim=64", "model.family=gpt_oss"],
+        ["model.head_dim=256", "model.family=gemma4"],
         ["step.attention=xla"],
         *([["step.attention=cudnn"], ["data.seq_len=197"]] if gpu else []),
     ]
@@ -222,6 +231,49 @@ def experts() -> None:
     speeds(EXPERTS, *([f"step.precision={each}", "step.remat=attention"] for each in ("bf16", "fp8")))
 
 
+def families() -> None:
+    """A delta net, latent attention with a balancing bias, and attention sinks, each stopped and resumed."""
+    for family in ("qwen3_5", "deepseek_v3", "gpt_oss"):
+        with trying(family) as report:
+            keys = [f"model.family={family}"]
+            straight, rows = (
+                trained(f"{family}-straight", SMALL, *keys),
+                trained(family, SMALL, *keys, stop_at=STEPS // 2),
+            )
+            report(tokens_per_s=round(rows[-1]["tokens_per_s"]), **compared(family, rows, straight))
+
+
+def generate() -> None:
+    """Its speed, and its log-probabilities against those of the training kernels."""
+    config, tokens = config_of(LLAMA), 16 if TINY else 256
+    step = TrainStep(ShardedModel(config, one_device(config)))
+    served, weights = ServedModel(step.model), step.model.jit(lambda: step.objective.initial_weights({}))()
+    model = Model(served, served.prepare(weights, consume=True), ByteTokenizer())
+    for count in (1, 4) if TINY else (1, 32, 256):
+        with trying(f"{count} prompts") as report:
+            prompts = np.random.default_rng(0).integers(255, size=(count, 64)).tolist()
+            model.generate(prompts, max_tokens=tokens)
+            began, completions = time.perf_counter(), model.generate(prompts, max_tokens=tokens)
+            speed = sum(len(each.tokens) for each in completions) / (time.perf_counter() - began)
+            scores = model.score(prompts, [each.tokens for each in completions])
+            gaps = [np.subtract(a.logprobs, b.logprobs) for a, b in zip(completions, scores, strict=True)]
+            gap = np.abs(np.concatenate(gaps)).mean()
+            report(tokens_per_s=round(speed), logprob_gap=gap, ok=gap < MOST_GAP)
+
+
+def grpo() -> None:
+    """The last of three steps, on 64 completions of up to 256 tokens."""
+    with trying("a GRPO step") as report:
+        Path("prompts.jsonl").write_text("".join(json.dumps({"prompt": f"{n} ="}) + "\n" for n in range(64)))
+        task = "task={name: grpo, rewards: [{name: regex, pattern: '[a-e]'}], samples: 4}"
+        data = ["data.seq_len=32"] if TINY else ["data.seq_len=512", "data.batch_size=64", "step.remat=full"]
+        last = trained("grpo", LLAMA, task, *data, "data.train=prompts.jsonl", "run.steps=3")[-1]
+        figures = {
+            key: last[key] for key in ("step_seconds", "completion_length", "sampler_gap", "memory_gib")
+        }
+        report(**figures, ok=last["sampler_gap"] < MOST_GAP and np.isfinite(last["grad_norm"]))
+
+
 def profile() -> None:
     with trying("profile") as report:
         last = trained("profiled", SMALL_EXPERTS, "log.profile=[10, 14]", "log.every=20")[-1]
@@ -250,7 +302,8 @@ def main() -> None:
     if device.platform == "cpu" and not TINY:
         sys.exit("JAX finds no GPU or TPU. Install the cuda or tpu extra, or pass --tiny.")
     found("device", kind=device.device_kind, jax=jax.__version__)
-    {part.__name__: part for part in (kernels, resume, dense, experts, offload, profile)}[sys.argv[1]]()
+    parts = kernels, resume, dense, experts, offload, profile, families, generate, grpo
+    {part.__name__: part for part in parts}[sys.argv[1]]()
 
 
 if __name__ == "__main__":

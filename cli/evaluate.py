@@ -1,6 +1,5 @@
 import argparse
 import json
-import os
 from typing import Any
 
 from ..checkpointing.info import CheckpointInfo
@@ -11,7 +10,7 @@ from ..corpus import Tokenizer, open_eval
 from ..inference.harness import Benchmarks, Scores
 from ..inference.source import open_model
 from ..runtime import distributed, hosts
-from ..runtime.console import say
+from ..runtime.console import clean_stdout, say
 from ..runtime.environment import simulate_cpu_devices
 from ..trainer.past import seen_by
 from .arguments import Commands, add_command, add_model, at_least
@@ -58,8 +57,10 @@ def run(args: argparse.Namespace) -> None:
 
     for note in corpus.notes:
         say(note)
-    objective = Objective(model_here(config))
-    result = evaluate(objective, *load_weights(info, objective.model, objective.task.needs_reference), corpus)
+    with clean_stdout():
+        objective = Objective(model_here(config))
+        weights = load_weights(info, objective.model, objective.task.needs_reference)
+        result = evaluate(objective, *weights, corpus)
     if not hosts.is_leader():
         return
     if args.json:
@@ -93,13 +94,8 @@ def _run_benchmarks(
     from ..runtime.compile_cache import use_user_compile_cache
 
     use_user_compile_cache()
-    stdout = os.dup(1)
-    os.dup2(2, 1)  # Gloo, and the programs that a task starts, write there past Python.
-    try:
+    with clean_stdout():
         scores = benchmarks.run(Model(*serve(info, config), tokenizer))
-    finally:
-        os.dup2(stdout, 1)
-        os.close(stdout)
     if hosts.is_leader():
         print(json.dumps({"tasks": scores, "step": info and info.step}) if args.json else _table(scores))
 

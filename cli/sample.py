@@ -5,6 +5,7 @@ from ..inference.loading import Unloaded
 from ..inference.prompt_files import read_prompts
 from ..inference.requests import Sampling
 from ..runtime import hosts
+from ..runtime.console import clean_stdout
 from ..runtime.environment import simulate_cpu_devices
 from .arguments import Commands, add_command, add_model, at_least
 
@@ -44,7 +45,8 @@ def run(args: argparse.Namespace) -> None:
         if from_file
         else reader.prompts([args.prompt], args.chat)
     )
-    completions = unloaded.load().complete(prompts, sampling, progress=from_file)
+    with clean_stdout():
+        completions = unloaded.load().complete(prompts, sampling, progress=from_file)
     for number, completion in enumerate(completions if hosts.is_leader() else (), 1):
         heading = f"--- {number} ---\n" if from_file else ""
         print(json.dumps(completion._asdict()) if args.json else heading + completion.text)

@@ -42,7 +42,8 @@ def status(args: argparse.Namespace) -> None:
     if report["steps"]:
         parts.append(f"step {report['step']}/{report['steps']}")
     if report["loss"] is not None:
-        parts += [f"loss {report['loss']:.4f}", f"{report['tokens_per_s']:,.0f} tokens/s"]
+        lead = "reward" if report.get("reward") is not None else "loss"
+        parts += [f"{lead} {report[lead]:.4f}", f"{report['tokens_per_s']:,.0f} tokens/s"]
     if report["seconds_left"]:
         parts.append(f"{datetime.timedelta(seconds=round(report['seconds_left']))} left")
     if report["goodput"] is not None:

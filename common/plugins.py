@@ -68,8 +68,16 @@ def refuse_code_in(folder: str | os.PathLike[str], stored: object) -> None:
     trusted = os.environ.get("MESHRUN_TRUST", "").split(os.pathsep)
     if any(Path(root).is_relative_to(os.path.realpath(os.path.expanduser(each))) for each in trusted if each):
         return
+    for key, folder_of_tasks in _texts(stored):  # A benchmark's YAML file can name Python beside it.
+        if key == "include_path" and Path(
+            os.path.realpath(os.path.expanduser(folder_of_tasks))
+        ).is_relative_to(root):
+            raise InputError(
+                f"The config in {folder} has benchmarks in {folder_of_tasks}, inside that folder, and they can run "
+                f"code. If you trust it, set MESHRUN_TRUST={folder}."
+            )
     libraries = [os.path.realpath(sysconfig.get_path(name)) for name in ("purelib", "platlib")]
-    for key, name in _plugin_names(stored):
+    for key, name in (each for each in _texts(stored) if is_plugin_name(each[1])):
         module = name.partition(":")[0]
         places = [Path(os.path.realpath(place)) for place in _places(module, [*sys.path, os.getcwd()])]
         # A reader is handed a path of the config's choosing, and `runpy` or `pickle` would run that file.
@@ -89,11 +97,11 @@ def refuse_code_in(folder: str | os.PathLike[str], stored: object) -> None:
         )
 
 
-def _plugin_names(value: object, key: object = None) -> Iterator[tuple[object, str]]:
+def _texts(value: object, key: object = None) -> Iterator[tuple[object, str]]:
     if isinstance(value, dict | list):
         for inner, each in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from _plugin_names(each, inner)
-    elif isinstance(value, str) and is_plugin_name(value):
+            yield from _texts(each, inner)
+    elif isinstance(value, str):
         yield key, value
 
 

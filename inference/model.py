@@ -31,7 +31,7 @@ class Score(NamedTuple):
 
 
 class Model:
-    """In a job of several processes, all must make the same calls, and all get the same results."""
+    """In a job of several processes, all must make the same calls from the same lines, and get the same results."""
 
     def __init__(self, served: ServedModel, weights: Params, tokenizer: Tokenizer) -> None:
         self.served, self.weights, self.tokenizer = served, weights, tokenizer

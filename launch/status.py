@@ -41,6 +41,7 @@ def run_status(folder: RunFolder, trust: bool = False) -> dict[str, Any]:
         "step": step,
         "steps": steps,
         "loss": last.get("loss"),
+        **({"reward": last["reward"]} if "reward" in last else {}),
         "tokens_per_s": last.get("tokens_per_s"),
         "mfu": last.get("mfu"),
         "seconds_left": max(steps - step, 0) * last["step_seconds"] if steps and last else None,

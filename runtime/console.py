@@ -2,7 +2,9 @@
 
 import contextlib
 import io
+import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from tqdm import tqdm
@@ -24,6 +26,18 @@ def say(text: str) -> None:
 def unheard() -> contextlib.AbstractContextManager[None]:
     """A closed pipe, terminal or file, or a full log disk, is no reason to stop."""
     return contextlib.suppress(OSError, ValueError)
+
+
+@contextlib.contextmanager
+def clean_stdout() -> Iterator[None]:
+    """What is written there meanwhile goes to stderr. Gloo, and programs that a benchmark starts, write past Python."""
+    stdout = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        yield
+    finally:
+        os.dup2(stdout, 1)
+        os.close(stdout)
 
 
 class NeverFailing(io.FileIO):

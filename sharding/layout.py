@@ -53,9 +53,10 @@ class Layout:
 
     def reshaped(self, sizes: MeshConfig) -> "Layout":
         """The same devices in the same order, so that one program can move arrays between the two."""
-        shape = tuple(size for _, size in sizes)
+        shape, domains = tuple(size for _, size in sizes), self.mesh.size // math.prod(self.domain_shape)
+        if isinstance(self.mesh, AbstractMesh):
+            return self.abstract(sizes, self.device, domains)
         mesh = Mesh(self.mesh.devices.reshape(shape), self.mesh.axis_names, axis_types=self.mesh.axis_types)
-        domains = self.mesh.size // math.prod(self.domain_shape)
         return replace(self, mesh=mesh, sizes=sizes, domain_shape=_within_a_domain(shape, domains))
 
     @property

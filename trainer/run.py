@@ -29,6 +29,8 @@ _HANDOVER_SECONDS = 300
 _ROWS_SHOWN = 8
 _COLUMNS = (
     "step",
+    "reward",
+    "eval_reward",
     "loss",
     "eval_loss",
     "eval_accuracy",

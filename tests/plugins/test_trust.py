@@ -11,7 +11,8 @@ import pytest
 from meshrun.checkpointing.info import find_info
 from meshrun.checkpointing.weights import whole_model
 from meshrun.cli.main import run
-from meshrun.common.plugins import import_plugin
+from meshrun.common.errors import InputError
+from meshrun.common.plugins import import_plugin, refuse_code_in
 from meshrun.common.process import library_call
 from meshrun.configs import load_config
 from meshrun.corpus import chat, load_tokenizer
@@ -138,3 +139,9 @@ def test_a_template_that_would_never_end_is_refused_and_holds_up_no_plain_sample
         chat.Chat(tokenizer, template).render([])
     tokenizer.settings["chat_template"] = template
     assert chat.stop_ids(tokenizer) == [2]
+
+
+def test_benchmarks_inside_a_run_folder_are_code(tmp_path):
+    refuse_code_in(tmp_path / "run", {"eval": {"include_path": str(tmp_path / "tasks")}})
+    with pytest.raises(InputError, match="MESHRUN_TRUST"):
+        refuse_code_in(tmp_path / "run", {"eval": {"include_path": str(tmp_path / "run/tasks")}})
