@@ -94,11 +94,13 @@ class ServedModel:
         if unchanged and self.model.layout == self._source.layout:
             return None
 
-        def convert(array: Array) -> Any:
-            stored = placement.to_stored(array).astype(dtype)
-            return tuple(jnp.unstack(stored)) if apart else stored
+        def convert(array: Array, *layer: int) -> Array:
+            stored = placement.to_stored(array)
+            return (stored[layer] if layer else stored).astype(dtype)
 
-        return self._source.jit(convert, out_shardings=sharding)
+        jitted = self._source.jit(convert, out_shardings=sharding)
+        # One small program, where unstacking would compile a copy for each layer.
+        return (lambda array: tuple(jitted(array, layer) for layer in range(shape[0]))) if apart else jitted
 
 
 def power_of_two(least: int) -> int:
