@@ -156,13 +156,15 @@ def imported(model: ShardedModel, placements: PyTree[Placement]) -> Params:
         run = RunWeights(info := find_info(name), model)
         exact, narrow = fitting(run.shapes)
         found = run.read(exact)
+        # Rounding to the nearest level would undo that run's adapters.
+        on_levels = bool(lora := info.config.model.lora) and lora.base == definition.storage
         # The largest first, while there is the most room.
         for path in sorted(narrow, key=lambda path: -at(run.shapes, path).size):
-            found = overlaid(found, Narrowing(model, [path])(run.layers(path)))
+            found = overlaid(found, Narrowing(model, [path], at_random=on_levels)(run.layers(path)))
         if narrow and info.config.model.lora and definition.storage != "bf16":
             say(
                 f"The adapters of {name} are merged and then rounded to {definition.storage}, "
-                "which loses their smaller changes. bf16 keeps more of them."
+                "which keeps their changes on average but adds noise. bf16 adds far less."
             )
     else:
         family = without_adapters(config)

@@ -67,6 +67,11 @@ class RunConfig(Section):
 
     def _fit_samples(self) -> None:
         task, data = self.task, self.data
+        if task.on_policy and not self.model.causal:
+            raise ValueError(
+                f"task.name={task.name} samples from the model, which model.family={self.model.family} cannot do. "
+                "Use a decoder's family, or subclass one"
+            )
         if task.on_policy and (extra := data.batch_size % task.samples):
             raise ValueError(
                 f"data.batch_size={data.batch_size} counts completions, task.samples={task.samples} for each prompt. "

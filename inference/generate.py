@@ -3,13 +3,16 @@
 Every host runs this with the same requests, and so takes the same turns.
 """
 
+import itertools
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
+from ..common.errors import RunError
 from ..models.kernels.attention.cached import SLOTS_IN_A_BLOCK
 from ..models.trees import Params
 from .decoding import Decoding, Rows
@@ -22,6 +25,7 @@ _MOST_ROWS = {"cpu": 64, "gpu": 256, "tpu": 256}
 # The tokens of a prompt that are read at once, if most prompts are short and if not.
 _CHUNKS = {"cpu": (16, 64), "gpu": (64, 256), "tpu": (64, 256)}
 _ROWS_FOR_EACH_PREFILL = 8
+_ROOM_AHEAD = 1024
 
 
 class Generator:
@@ -42,25 +46,28 @@ class Generator:
 
         `weights` are as `served.prepare` gives them, and `seed` is any numbers of 32 bits.
         """
-        by_slots = defaultdict(list)
+        for request in (each for each in requests if not each.most):
+            request.finish = "length"
+            on_tokens(request)
+        # One that outgrows its slots is read again into twice as many, so a generous limit costs nothing.
+        while requests := [each for each in requests if not each.finish]:
+            for slots, group in self._by_slots(requests).items():
+                batch = _Batch(self.served, self._program(len(group), slots), weights, group)
+                for request in batch.run(sampler, stop_ids, seed):
+                    on_tokens(request)
+
+    def _by_slots(self, requests: Sequence[Request]) -> dict[int, list[Request]]:
+        by_slots, reach = defaultdict(list), self.served.reach
+        fewest = 2 * SLOTS_IN_A_BLOCK.get(self._platform, 256)
         for request in requests:
-            if request.most:
-                by_slots[self._slots(request)].append(request)
-            else:
-                request.finish = "length"
-                on_tokens(request)
+            needed = len(request.prompt) + min(request.most, len(request.tokens) + _ROOM_AHEAD)
+            slots = power_of_two(max(min(needed, reach), fewest))
+            by_slots[slots if self.served.has_cache else min(slots, reach)].append(request)
         # A few shorter ones join the longer ones, which spares a program and a half-empty batch.
-        for slots, longer in zip(sizes := sorted(by_slots), sizes[1:], strict=False):
+        for slots, longer in itertools.pairwise(sorted(by_slots)):
             if len(by_slots[slots]) + len(by_slots[longer]) <= self._most_rows(longer):
                 by_slots[longer] += by_slots.pop(slots)
-        for slots, group in by_slots.items():
-            batch = _Batch(self.served, self._program(len(group), slots), weights, group)
-            for request in batch.run(sampler, stop_ids, seed):
-                on_tokens(request)
-
-    def _slots(self, request: Request) -> int:
-        needed = min(len(request.prompt) + request.most, self.served.reach)
-        return power_of_two(max(needed, 2 * SLOTS_IN_A_BLOCK.get(self._platform, 256)))
+        return by_slots
 
     def _most_rows(self, slots: int) -> int:
         """On each shard of the batch."""
@@ -83,9 +90,9 @@ class _Batch:
         # Prompts that are read together should be of like length, and equal ones are read once.
         self._waiting = deque(sorted(requests, key=lambda each: (-len(each.prompt), each.prompt)))
         self._running: dict[int, Request] = {}
-        self._rows = Rows(
-            np.zeros((program.rows, program.slots), np.int32), *np.zeros((4, program.rows), np.int32)
-        )  # pyright: ignore[reportArgumentType]
+        counts: Any = np.zeros((4, program.rows), np.int32)
+        tokens: Any = np.zeros((program.rows, program.slots), np.int32)
+        self._rows: Any = Rows(tokens, *counts)
         self._together = max(program.rows // served.shards // _ROWS_FOR_EACH_PREFILL, 1) * served.shards
         short, long = _CHUNKS.get(served.model.compute.platform, _CHUNKS["gpu"])
         is_short = np.mean([len(each.prompt) for each in requests]) <= long
@@ -100,6 +107,10 @@ class _Batch:
                 self._weights, self._memory, sampler, self._rows, *arguments
             )
             tokens, logprobs = jax.device_get(results)
+            if np.isnan(logprobs[tokens >= 0]).any():
+                raise RunError(
+                    "The model's logits are not finite. Check its weights, step.precision and the temperature."
+                )
             for row, request in list(self._running.items()):
                 new = tokens[row] >= 0
                 self._extend(row, request, tokens[row, new].tolist(), logprobs[row, new].tolist(), stop_ids)
@@ -107,7 +118,8 @@ class _Batch:
                 if request.finish or self._rows.filled[row] == self._rows.stop[row]:
                     self._rows.stop[row] = self._rows.filled[row] = 0
                     del self._running[row]
-                    self._waiting.extendleft([] if request.finish else [request])
+                    if not request.finish and len(self._window(request)[0]) <= self._program.slots:
+                        self._waiting.appendleft(request)
 
     @property
     def _fewest_busy(self) -> int:
@@ -144,7 +156,9 @@ class _Batch:
         text, reach, short = request.prompt + request.tokens, self._served.reach, self._served.short_text
         known = text if len(text) <= reach else text[-(reach // 2 + 1) :]
         longest = short if short and len(known) <= short else reach
-        return known, min(min(longest, reach) + 1, len(known) + request.most - len(request.tokens))
+        return known, min(
+            min(longest, reach, self._program.slots) + 1, len(known) + request.most - len(request.tokens)
+        )
 
     def _extend(
         self, row: int, request: Request, tokens: list[int], logprobs: list[float], stop_ids: Sequence[int]

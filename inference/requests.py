@@ -54,6 +54,13 @@ class Sampling:
     seed: int = 0
 
     def __post_init__(self) -> None:
+        object.__setattr__(
+            self, "stop", (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+        )
+        if not all(
+            isinstance(each, int | np.integer) for each in (self.max_tokens, self.top_k or 1, self.seed)
+        ):
+            raise InputError("max_tokens, top_k and seed are whole numbers.")
         if not 0 < self.top_p <= 1:
             raise InputError(f"top_p (--top-p) is a probability above 0 and at most 1, not {self.top_p}.")
         if not (self.max_tokens >= 0 and self.temperature >= 0 and (self.top_k is None or self.top_k >= 1)):
@@ -65,7 +72,7 @@ class Sampling:
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
-        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+        return tuple(self.stop)
 
 
 class Reader:
@@ -87,7 +94,8 @@ class Reader:
         return _each(prompts, "prompt", lambda prompt: self.prompt(prompt, chat))
 
     def texts(self, contexts: Sequence[Prompt], continuations: Sequence[str | Sequence[int]]) -> list[Text]:
-        if len(_listed(contexts, "context")) != len(_listed(continuations, "continuation")):
+        contexts, continuations = _listed(contexts, "context"), _listed(continuations, "continuation")
+        if len(contexts) != len(continuations):
             raise InputError(
                 f"There are {len(contexts):,} contexts and {len(continuations):,} continuations. Give one for each."
             )
@@ -109,7 +117,11 @@ class Reader:
         shared = next(
             (n for n, pair in enumerate(zip(before, whole, strict=False)) if operator.ne(*pair)), len(before)
         )
-        if not whole or not shared or (context == "" and not self._tokenizer.start_ids):
+        if not shared or (
+            isinstance(context, str)
+            and isinstance(continuation, str)
+            and not (context or self._tokenizer.start_ids)
+        ):
             return Text([self._tokenizer.eos_id, *self._known(whole)], len(whole))
         return Text(self._known(whole), max(len(whole) - shared, 0))
 
@@ -132,7 +144,7 @@ def _as_ids(value: Any) -> list[int] | None:
 
 
 def _listed[T](values: Sequence[T], what: str) -> Sequence[T]:
-    if isinstance(values, str | dict) or any(isinstance(each, dict) for each in values):
+    if isinstance(values, str | dict) or dict in map(type, values := [*values]):
         raise InputError(
             f"This takes a list with any number of {what}s. Put a single one into a list of its own."
         )
@@ -140,8 +152,8 @@ def _listed[T](values: Sequence[T], what: str) -> Sequence[T]:
 
 
 def _each(values: Sequence[Any], what: str, convert: Any) -> list[Any]:
-    converted = []
-    for number, value in enumerate(_listed(values, what)):
+    converted, values = [], _listed(values, what)
+    for number, value in enumerate(values):
         try:
             converted.append(convert(value))
         except ValueError as error:

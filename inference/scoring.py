@@ -29,7 +29,9 @@ class Scorer:
         """In any order: a text's number, each scored token's log-probability, and whether it was the likeliest."""
         by_length = defaultdict(list)
         for number, text in enumerate(texts):
-            by_length[power_of_two(max(len(text.tokens) - 1, _SHORTEST_ROW))].append(number)
+            length = power_of_two(max(len(text.tokens) - 1, _SHORTEST_ROW))
+            # A user's own attention may know no longer rows than it was trained on.
+            by_length[length if self._served.has_cache else min(length, self._served.reach)].append(number)
         for length, numbers in by_length.items():
             rows = (
                 max(_TOKENS.get(self._served.model.compute.platform, 8192) // length, 1) * self._served.shards

@@ -19,7 +19,8 @@ from ..planner.sampling import CACHE_SHARE, WEIGHTS_SHARE
 from ..sharding.axes import Axes
 from ..sharding.placement import Placement
 
-_USUAL_GIB = 16
+_USUAL_GIB, _USABLE = 16, 0.9
+_TOKENS_WITHOUT_A_CACHE = 4096
 
 
 class ServedModel:
@@ -42,6 +43,10 @@ class ServedModel:
         rest = layout.mesh.size // sizes.expert // sizes.tensor
         sizes = MeshConfig.model_validate(
             {"fsdp": 1, "expert": sizes.expert, "tensor": sizes.tensor, axis: rest}
+        )
+
+        self._spare_bytes = (
+            _USABLE * self._bytes - held / (sizes.fsdp * sizes.expert * sizes.tensor) if chip else math.inf
         )
 
         self.model = model = copy.copy(source)
@@ -74,9 +79,11 @@ class ServedModel:
 
     def rows_that_fit(self, slots: int) -> int:
         """On each shard of the batch."""
+        if not self.has_cache:  # Every step reads all of every row.
+            return _TOKENS_WITHOUT_A_CACHE // slots
         arrays = (self.model.layout.place(x, x.axes) for x in flat(self.cached(1, slots)).values())
         row = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
-        return int(CACHE_SHARE * self._bytes / max(row, 1))
+        return int(min(CACHE_SHARE * self._bytes, self._spare_bytes / 2) / max(row, 1))
 
     def _dtype(self, path: TreePath, like: jax.ShapeDtypeStruct) -> Any:
         axes = flat(self._source.definition.held_axes)[path]

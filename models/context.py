@@ -42,6 +42,9 @@ class ComputeOptions:
     balanced: bool = False
     """Whether the tokens of a row lie in the order that evens attention's work along `context`."""
 
+    dropless: bool = False
+    """Whether experts take every token whatever their capacity, so that no text depends on its neighbours."""
+
     def wire_dtype(self, dtype: Any) -> Any:
         """The type in which a matrix for such activations is gathered, and its gradient summed across devices."""
         return jnp.float32 if self.reduce_in_f32 else dtype
@@ -49,7 +52,7 @@ class ComputeOptions:
     def for_decoding(self) -> Self:
         """A CPU would copy each layer's weights out of a loop's stack, for every token."""
         return dataclasses.replace(
-            self, remat="none", scan=self.platform != "cpu", pipeline=None, cast_once=False
+            self, remat="none", scan=self.platform != "cpu", pipeline=None, cast_once=False, dropless=True
         )
 
 

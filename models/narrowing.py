@@ -1,5 +1,6 @@
 """Fills the stacks of narrow weights a layer at a time, so that none is ever whole in float32."""
 
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
@@ -15,7 +16,7 @@ from .hub.read import HubWeights
 from .layers.narrow import narrowed
 from .layers.stack import building_only
 from .sharded import ShardedModel
-from .trees import Params, TreePath, flat, select
+from .trees import Params, TreePath, dotted, flat, select
 
 # Each weight as a stack of one layer, or whole if it lies outside the blocks.
 type Layer = dict[TreePath, Any]
@@ -24,8 +25,8 @@ type Layer = dict[TreePath, Any]
 class Narrowing:
     """For weights of the same layers. It needs no devices until it is called."""
 
-    def __init__(self, model: ShardedModel, paths: Sequence[TreePath]) -> None:
-        definition = model.definition
+    def __init__(self, model: ShardedModel, paths: Sequence[TreePath], at_random: bool = False) -> None:
+        definition, self._at_random = model.definition, at_random
         self._storage, self._layers = definition.narrow, len(definition.layers_of(paths[0]))
         self.shapes = stored_shapes(under(model.placements, paths))
         self.layer_shapes = _layer_shapes(model, paths)
@@ -42,7 +43,13 @@ class Narrowing:
         return stacks
 
     def _put(self, stacks: Params, layer: Layer, place: Array) -> Params:
-        held = unflatten_dict({path: narrowed(weight, self._storage[path]) for path, weight in layer.items()})
+        def key(path: TreePath) -> Key[Array, ""] | None:
+            own = jax.random.key(zlib.crc32(dotted(path).encode()) >> 1)
+            return jax.random.fold_in(own, place) if self._at_random else None
+
+        held = unflatten_dict(
+            {path: narrowed(x, self._storage[path], key(path)) for path, x in layer.items()}
+        )
         return jax.tree.map(
             lambda stack, one: jax.lax.dynamic_update_slice_in_dim(stack, one, place, 0), stacks, held
         )

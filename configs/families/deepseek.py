@@ -55,10 +55,10 @@ class BalancedExpertsConfig(MixtralConfig):
         self._default("dense_mlp_dim", lambda: (self.experts_per_token + self.shared_experts) * self.mlp_dim)
         self._default("groups_per_token", lambda: self.expert_groups)
         size, extra = divmod(self.experts, self.expert_groups)
-        if extra:
+        if extra or (size < 2 and self.expert_groups > 1):
             raise ValueError(
-                f"model.expert_groups={self.expert_groups} does not divide model.experts={self.experts}. "
-                "Change one of them"
+                f"model.expert_groups={self.expert_groups} does not divide model.experts={self.experts} "
+                "into twos or more. Change one of them"
             )
         if (
             self.groups_per_token > self.expert_groups
@@ -130,6 +130,8 @@ class DeepseekV3Config(BalancedExpertsConfig):
     )
 
     family: str = "deepseek_v3"
+    kv_heads: Size = DERIVED
+    """Always as many as `heads`, whatever it says: each expands its own keys and values from the latent."""
     query_rank: Size | None = None
     """Width of the latent that queries come from; null for none."""
     kv_rank: Size = DERIVED

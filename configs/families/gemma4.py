@@ -80,7 +80,21 @@ class Gemma4Config(Gemma3Config):
     def _unlike_layers(self) -> Self:
         self._default("global_head_dim", lambda: 2 * self.head_dim)
         self._default("global_kv_heads", lambda: self.kv_heads)
+        self._list_layers("full_attention_layers", ())
+        if not self.experts and self.expert_dim not in (None, self.mlp_dim):
+            raise ValueError(
+                "model.expert_dim is the width of experts, and there are none. Set model.experts"
+            )
         self._default("expert_dim", lambda: self.mlp_dim)
+        if self.layer_input_vocab and not self.vocab_size:
+            raise ValueError("model.layer_input_vocab must cover the vocabulary. State model.vocab_size too")
+        if self.layer_input_vocab == self.vocab_size:
+            object.__setattr__(self, "layer_input_vocab", None)
+        if self.rope_fraction < 1 and self.rope_scaling and self.rope_scaling.rope_type != "linear":
+            raise ValueError(
+                f"gemma4 turns only some frequencies, which RoPE scaling of type {self.rope_scaling.rope_type} "
+                "does not allow for. Use linear"
+            )
         if self.global_head_dim % 2 or self.heads % self.global_kv_heads:
             raise ValueError(
                 f"model.global_head_dim={self.global_head_dim} must be even, and model.global_kv_heads="

@@ -40,7 +40,7 @@ class GptOssConfig(MixtralConfig):
 
     @model_validator(mode="after")
     def _derive_more(self) -> Self:
-        self._default("full_attention_layers", lambda: every_nth(2, self.layers))
+        self._list_layers("full_attention_layers", every_nth(2, self.layers))
         return self
 
     def attention_heads(self, window: int | None) -> Heads:

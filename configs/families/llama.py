@@ -71,6 +71,15 @@ class LlamaConfig(ModelConfig):
                 )
         return self
 
+    def _list_layers(self, key: str, usual: tuple[int, ...]) -> None:
+        """For the validator of a key that names layers."""
+        layers = sorted({*(usual if getattr(self, key) is None else getattr(self, key))})
+        if layers and layers[-1] >= self.layers:
+            raise ValueError(
+                f"model.{key} has {layers[-1]}, but the layers are 0 to {self.layers - 1}. Correct it"
+            )
+        object.__setattr__(self, key, tuple(layers))
+
     @property
     def rotated_dim(self) -> int:
         return int(self.head_dim * self.rope_fraction)
@@ -190,7 +199,7 @@ class SmolLM3Config(LlamaConfig):
 
     @model_validator(mode="after")
     def _derive_more(self) -> Self:
-        self._default("layers_without_rope", lambda: every_nth(4, self.layers))
+        self._list_layers("layers_without_rope", every_nth(4, self.layers))
         return self
 
     @classmethod

@@ -33,7 +33,7 @@ class Olmo3Config(LlamaConfig):
 
     @model_validator(mode="after")
     def _derive_more(self) -> Self:
-        self._default("full_attention_layers", lambda: every_nth(4, self.layers))
+        self._list_layers("full_attention_layers", every_nth(4, self.layers))
         self._default("local_rope_theta", lambda: self.rope_theta)
         return self
 

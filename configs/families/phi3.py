@@ -1,4 +1,6 @@
-from typing import Any
+from typing import Any, Self
+
+from pydantic import model_validator
 
 from ..model import Hub, hub_shape
 from ..model.layers import Projections
@@ -21,6 +23,12 @@ class Phi3Config(LlamaConfig):
     projections = Projections(*["self_attn.qkv_proj"] * 3, gate="mlp.gate_up_proj", up="mlp.gate_up_proj")
 
     family: str = "phi3"
+
+    @model_validator(mode="after")
+    def _only_longrope(self) -> Self:
+        if self.rope_scaling and self.rope_scaling.rope_type != "longrope":
+            raise ValueError(f"phi3 has no RoPE scaling of type {self.rope_scaling.rope_type}. Use longrope")
+        return self
 
     @classmethod
     def from_hub(cls, hf_config: dict[str, Any]) -> dict[str, Any]:

@@ -45,7 +45,8 @@ class Qwen3_5Config(LlamaConfig):
     rope_fraction: RopeFraction = 0.25
     """The share of each head that is rotated."""
     full_attention_layers: tuple[Count, ...] = DERIVED
-    """The layers, counted from 0, that have attention in place of a delta net. Defaults to every fourth."""
+    """The layers, counted from 0, that have attention in place of a delta net. Defaults to every fourth, or
+    else the last."""
     linear_heads: Size = DERIVED
     """A delta net's heads, each with a state of `linear_key_dim x linear_value_dim`. Defaults to `heads`."""
     linear_key_heads: Size = DERIVED
@@ -59,7 +60,7 @@ class Qwen3_5Config(LlamaConfig):
 
     @model_validator(mode="after")
     def _delta_net_shapes(self) -> Self:
-        self._default("full_attention_layers", lambda: every_nth(4, self.layers))
+        self._list_layers("full_attention_layers", every_nth(4, self.layers) or (self.layers - 1,))
         self._default("linear_heads", lambda: self.heads)
         self._default("linear_key_heads", lambda: self.linear_heads)
         self._default("linear_key_dim", lambda: self.head_dim)

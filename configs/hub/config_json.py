@@ -79,14 +79,11 @@ def config_for_hub(model: ModelConfig, seq_len: int) -> dict[str, Any]:
     """Refuses a model that Transformers would read as another."""
     hf_config = model.for_export(seq_len).to_hub()
     back = keys_from_hub(hf_config, "the export")
-    again = dict(FAMILIES[back["family"]].model_validate(back))
+    again = FAMILIES[back["family"]].model_validate(back)
+    free = {*TRAINING_KEYS, "family", "max_positions", *model.kept_elsewhere}
+    free |= {"full_attention_layers"} if again.layer_types == model.layer_types else set()
     for key, value in model:
-        if again[key] != value and key not in (
-            *TRAINING_KEYS,
-            "family",
-            "max_positions",
-            *model.kept_elsewhere,
-        ):
+        if getattr(again, key) != value and key not in free:
             raise InputError(
                 f"Transformers' {hf_config['model_type']} has no setting for model.{key}={value}, "
                 "so this model cannot be exported."

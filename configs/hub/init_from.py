@@ -59,7 +59,10 @@ def with_source(tree: Tree) -> Tree:
     if not model.keys() <= TRAINING_KEYS | _ADAPTABLE:
         _check_unchanged(model, shape, name)
     longest = int(shape.get("max_positions") or 256)
-    defaults = {"seq_len": min(longest, 256)} | ({"tokenizer": tokenizer} if tokenizer else {})
+    # A row holds a completion and its prompt.
+    completion = str(task.get("max_tokens")) if isinstance(task := tree.get("task"), dict) else ""
+    wanted = max(256, 2 * int(completion) if completion.isdecimal() else 0)
+    defaults = {"seq_len": min(longest, wanted)} | ({"tokenizer": tokenizer} if tokenizer else {})
     anchored = name if is_hub_name(name) else str(as_path(name))
     return tree | {"model": shape | model | {"init_from": anchored}, "data": defaults | data}
 

@@ -31,14 +31,18 @@ class PromptEncoder:
             prompt = [{"role": "user", "content": prompt}]
         if not holds_messages(prompt):
             raise ValueError(f"it is neither text nor a list of messages, but {prompt!r:.60}.")
-        messages, dialect = read_messages(prompt, "prompt"), self._chat.dialect
+        messages, tools = read_messages(prompt, "prompt"), read_tools(tools, "tools")
         if any(each.get(MEDIA) for each in messages):
             raise ValueError("it holds an image, audio or file, and only text can be read. Leave that out.")
-        if unknown := variables.keys() - {*self._chat.template.variables}:
-            raise ValueError(f"the chat template has no {min(unknown)}. Take it out of chat_template_kwargs.")
-        variables["tools"] = dialect.tools(read_tools(tools, "tools")) or None
+        chat = self._tool_chat if tools else self._chat
+        unknown = variables.keys() - chat.template.variables
+        if unknown := unknown | ({"tools"} if tools and not chat.template.mentions("tools") else set()):
+            raise ValueError(
+                f"the chat template has no {min(unknown)}. Leave that out, or use another template."
+            )
         try:
-            return self._chat.template.render(dialect.messages(messages), variables, True)
+            variables["tools"] = chat.dialect.tools(tools) or None
+            return chat.template.render(chat.dialect.messages(messages), variables, True)
         except Refused as objection:
             raise ValueError(f"it meets {objection}. Change it, or give plain text.") from None
 
@@ -49,3 +53,8 @@ class PromptEncoder:
                 "a chat needs a chat template, and this model has none. Give plain text, without --chat."
             )
         return Chat(self._tokenizer, self._template)
+
+    @cached_property
+    def _tool_chat(self) -> Chat:
+        own = self._tokenizer.settings.get("chat_templates", {}).get("tool_use")
+        return Chat(self._tokenizer, own) if own else self._chat

@@ -70,10 +70,13 @@ def export_model(
                 folder / "generation_config.json", ids | generation | {"eos_token_id": ids["eos_token_id"]}
             )
         _write_tokenizer(folder, tokenizer)
-        if hf_config["model_type"] == "qwen2" and not splits_as_qwen(tokenizer.spec):
+        kind = hf_config["model_type"]
+        if (kind == "qwen2" and not splits_as_qwen(tokenizer.spec)) or (
+            kind.startswith("qwen3_5") and "<|im_start|>" not in tokenizer.vocab
+        ):
             say(
-                "Transformers 5's AutoTokenizer splits text as Qwen does for any qwen2, and this tokenizer does not. "
-                "Load it with PreTrainedTokenizerFast."
+                f"Transformers 5's AutoTokenizer may split text as Qwen does for any {kind}, and this tokenizer "
+                "does not. Load it with PreTrainedTokenizerFast."
             )
     write_json(folder / "config.json", hf_config | ids | {"dtype": main.name, "torch_dtype": main.name})
 

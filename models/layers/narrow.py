@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float, Key, PyTree
 
 from ...configs.model.lora import BLOCK, Storage
 from ...sharding.axes import gathered
@@ -51,7 +51,10 @@ class Quantised(nnx.Module):
         return widened(held, self.width)
 
 
-def narrowed(weight: Float[Array, "*rows width"], storage: Storage) -> Held:
+def narrowed(
+    weight: Float[Array, "*rows width"], storage: Storage, key: Key[Array, ""] | None = None
+) -> Held:
+    """With a key it rounds at random, which keeps on average a small change to weights that lie on its levels."""
     if storage in ("f32", "bf16"):
         return weight.astype(jnp.float32 if storage == "f32" else jnp.bfloat16)
     rows, width = weight.shape[:-1], weight.shape[-1]
@@ -59,12 +62,13 @@ def narrowed(weight: Float[Array, "*rows width"], storage: Storage) -> Held:
     blocks = filled.reshape(*rows, -1, BLOCK)
     scales = jnp.abs(blocks).max(-1)
     each = jnp.where(scales > 0, scales, 1)[..., None]
+    share = 0.5 if key is None else jax.random.uniform(key, blocks.shape)
     if storage == "int8":
         # The compiler may divide by a reciprocal on one mesh only, so a product settles the rounding.
         low = jnp.floor(blocks / each * 127)
-        codes = (low + (blocks > (low + 0.5) / 127 * each)).astype(jnp.int8)
+        codes = (low + (blocks > (low + share) / 127 * each)).astype(jnp.int8)
     else:
-        above = (blocks > (low + high) / 2 * each for low, high in itertools.pairwise(NF4))
+        above = (blocks > ((1 - share) * low + share * high) * each for low, high in itertools.pairwise(NF4))
         first, second = jnp.split(functools.reduce(jnp.add, above, jnp.uint8(0)), 2, -1)
         codes = first << 4 | second
     return {"codes": codes.reshape(*rows, -1), "scales": scales}

@@ -74,7 +74,7 @@ class Router(nnx.Module):
     def capacity(self, length: int, context: Context) -> int | None:
         """How many of a row's tokens an expert takes at most."""
         config = self.config
-        if not config.expert_capacity or context.kv_cache is not None:
+        if not config.expert_capacity or context.compute.dropless:
             return None
         return math.ceil(config.expert_capacity * length * config.experts_per_token / config.experts)
 
@@ -102,7 +102,7 @@ class BalancedRouter(Router):
         config, scores = self.config, jax.nn.sigmoid(logits) + self.balancing_bias.read()
         if config.groups_per_token < config.expert_groups:
             grouped = scores.reshape(*scores.shape[:2], config.expert_groups, -1)
-            best_two = _largest(grouped, min(2, grouped.shape[-1]))[0].sum(-1)
+            best_two = _largest(grouped, 2)[0].sum(-1)
             groups = _largest(best_two, config.groups_per_token)[1]
             kept = (groups[..., None] == jnp.arange(config.expert_groups)).any(2)
             scores = jnp.where(kept[..., None], grouped, -jnp.inf).reshape(scores.shape)

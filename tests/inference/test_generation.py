@@ -1,5 +1,6 @@
 """Batched generation and scoring, against one row at a time with no cache."""
 
+import csv
 import json
 import re
 
@@ -14,9 +15,12 @@ from meshrun.common.errors import InputError
 from meshrun.corpus.chat.prompts import PromptEncoder
 from meshrun.corpus.tokenizer import END, ByteTokenizer, CharTokenizer
 from meshrun.inference import generate, load
+from meshrun.inference.loading import Unloaded
 from meshrun.inference.model import Model
+from meshrun.inference.prompt_files import read_prompts
 from meshrun.inference.sampler import Sampler
 from meshrun.inference.served import ServedModel
+from meshrun.models.kernels.attention.cached import SLOTS_IN_A_BLOCK
 from meshrun.sharding.placement import shardings, stored_shapes, to_live
 from tests.support import REFERENCES, logits_of, random_weights, step_of, write_chat_tokenizer, write_records
 
@@ -212,3 +216,25 @@ def test_a_template_gets_its_variables():
     assert bytes(encoder.encode("a", True)) == b"a"
     with pytest.raises(ValueError, match="has no think"):
         encoder.encode("a", True, think=False)
+
+
+def test_a_row_that_outgrows_its_slots_goes_on_in_more(monkeypatch):
+    monkeypatch.setattr(generate, "_ROOM_AHEAD", 4)
+    monkeypatch.setitem(SLOTS_IN_A_BLOCK, "cpu", 16)
+    subject = Subject("model.layers=1")
+    subject.check(PROMPTS[5:6], subject.model.generate(iter(PROMPTS[5:6]), max_tokens=40, temperature=0), 0)
+    assert [*subject.model._generator._programs] == [(1, 32), (1, 64)]
+
+
+def test_an_empty_context_is_the_end_token_however_the_continuation_is_given(subject):
+    texts = subject.model.reader.texts(["", "", np.array([255])], ["ab", [97, 98], "ab"])
+    assert texts == [([255, 97, 98], 2)] * 3
+
+
+def test_a_table_of_prompts_reads_as_json_lines_do(chatty, tmp_path):
+    messages, reader = [{"role": "user", "content": "a b"}], Unloaded(chatty).reader
+    with (tmp_path / "prompts.csv").open("w") as file:
+        csv.writer(file).writerows([["prompt", "messages"], ["", json.dumps(messages)], ["c", ""]])
+    assert read_prompts(str(tmp_path / "prompts.csv"), reader, False) == reader.prompts([messages, "c"])
+    with pytest.raises(ValueError, match="has no tools"):
+        reader.prompt(messages, tools=[{"name": "f"}])

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 
+from meshrun.common.errors import InputError
 from meshrun.configs.model.groups import group_layers
 from meshrun.models.context import Context
 from meshrun.sharding.placement import shardings, to_stored
@@ -125,3 +126,17 @@ def test_a_run_with_biases_resumes_bitwise(tmp_path):
         for name in ("broken", "whole")
     )
     assert next(loads) == next(loads)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("family: qwen3_5, full_attention_layers: [4]", "layers are 0 to 3"),
+        ("family: phi3, rope_scaling: {rope_type: linear, factor: 2}", "Use longrope"),
+        ("family: deepseek_v3, experts: 4, expert_groups: 4", "twos or more"),
+        ("family: gemma4, kv_shared_layers: 1", "leaves no layer"),
+    ],
+)
+def test_a_shape_that_cannot_be_is_refused(keys, message):
+    with pytest.raises(InputError, match=message):
+        tiny(f"model={{layers: 4, {keys}}}")

@@ -299,3 +299,12 @@ def test_a_teacher_of_another_shape_computes_as_it_does_alone(tmp_path, monkeypa
     chances = scipy.special.softmax(logits_of(teacher, weights, TOKENS)[..., :15], -1)
     student = logits_of(step_of("model.layers=3").model, params, TOKENS)[..., :15]
     assert loss == pytest.approx(-(chances * scipy.special.log_softmax(student, -1)).sum(-1).mean(), rel=1e-4)
+
+
+@pytest.mark.parametrize("storage", ["int8", "nf4"])
+def test_a_small_change_to_weights_on_the_levels_survives_rounding_at_random(storage):
+    weight, change = np.random.default_rng(0).standard_normal((2, 512, 1024), np.float32)
+    again = jax.jit(lambda weight, key: widened(narrowed(weight, storage, key), 1024))
+    base = again(weight, None)
+    after = again(base + 0.003 * change, jax.random.key(0)) - base
+    assert (after * change).mean() == pytest.approx(0.003, rel=0.15)
