@@ -102,7 +102,7 @@ class _Batch:
         while self._waiting or self._running:
             while self._waiting and len(self._running) < self._fewest_busy:
                 self._admit()
-            arguments = np.uint32(seed), np.int32(stop_ids), np.int32(self._fewest_busy)
+            arguments = np.array(seed, np.uint32), np.array(stop_ids, np.int32), np.int32(self._fewest_busy)
             self._memory, *results = self._program.decode(
                 self._weights, self._memory, sampler, self._rows, *arguments
             )
@@ -141,11 +141,11 @@ class _Batch:
             rows.number[row], rows.drawn[row] = request.number, len(request.tokens)
             moves.append((len(prompts) - 1, row))
         prompts += [[]] * (self._together - len(prompts))
-        padded = np.int32([each + [0] * (self._program.slots - len(each)) for each in prompts])
+        padded = np.array([each + [0] * (self._program.slots - len(each)) for each in prompts], np.int32)
         moves += [(-1, -1)] * (self._program.rows - len(moves))
-        lengths = np.int32([*map(len, prompts)])
+        lengths = np.array([*map(len, prompts)], np.int32)
         self._memory = self._program.prefill(
-            self._weights, self._memory, self._chunk, padded, lengths, np.int32(moves)
+            self._weights, self._memory, self._chunk, padded, lengths, np.array(moves, np.int32)
         )
 
     def _window(self, request: Request) -> tuple[list[int], int]:

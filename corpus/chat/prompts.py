@@ -36,7 +36,7 @@ class PromptEncoder:
             raise ValueError("it holds an image, audio or file, and only text can be read. Leave that out.")
         chat = self._tool_chat if tools else self._chat
         unknown = variables.keys() - chat.template.variables
-        if unknown := unknown | ({"tools"} if tools and not chat.template.mentions("tools") else set()):
+        if unknown := unknown | ({"tools"} if tools and not chat.template.reads_tools else set()):
             raise ValueError(
                 f"the chat template has no {min(unknown)}. Leave that out, or use another template."
             )

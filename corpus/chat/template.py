@@ -94,6 +94,7 @@ class Template:
         self.tokens = {role: tokens[role] for role in sorted(free & tokens.keys())}
         self.variables = free - {*given, "messages", "tools", "add_generation_prompt"}
         """The names that a caller can set."""
+        self.reads_tools = "tools" in free
         self.options = self.variables - _scratch(tree)
         """Those among them that the template's author meant to be set."""
         self._words = {each.attr for each in tree.find_all(nodes.Getattr)} | {

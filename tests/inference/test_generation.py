@@ -214,6 +214,8 @@ def test_a_template_gets_its_variables():
     encoder = PromptEncoder(ByteTokenizer(), "{{ messages[0].content }}{{ '!' if enable_thinking is false }}")
     assert bytes(encoder.encode("a", True, enable_thinking=False)) == b"a!"
     assert bytes(encoder.encode("a", True)) == b"a"
+    with_tools = PromptEncoder(ByteTokenizer(), "{% if tools %}{{ tools | length }}{% endif %}")
+    assert bytes(with_tools.encode("a", tools=[{"name": "f"}])) == b"1"
     with pytest.raises(ValueError, match="has no think"):
         encoder.encode("a", True, think=False)
 
