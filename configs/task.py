@@ -67,8 +67,8 @@ class TaskConfig(Section):
     """`pretrain`, `sft`, `dpo`, [`grpo`](reinforcement-learning.md), [`distill`](distillation.md), `mlm`,
     `classify`, or `module:Class` for your own. Defaults to `pretrain` for a decoder, to `classify` for a model
     with labels or images, and else to `mlm`."""
-    beta: NonNegative = DERIVED
-    """How strongly the model is held to its reference. Defaults to 0.1 for `dpo`. For `grpo` it is the weight of
+    beta: NonNegative = 0.1
+    """How strongly the model is held to its reference. For `grpo` it is the weight of
     the KL divergence, and defaults to 0, which needs no reference."""
     mask_rate: Annotated[float, Field(gt=0, le=1)] = 0.15
     """For `mlm`: the share of tokens to predict."""
@@ -129,7 +129,8 @@ class TaskConfig(Section):
                     raise ValueError(
                         f"task.{key} is not for this task. Leave it out, or set task.name={task}"
                     )
-        self._default("beta", lambda: 0.0 if self.rewards else 0.1)
+        if self.rewards and "beta" not in self.model_fields_set:
+            object.__setattr__(self, "beta", 0.0)
         self._default("samples", lambda: 1 if self.teacher else 8)
         self._default("clip", lambda: (0.2, 0.2) if self.ratio == "token" else (3e-4, 4e-4))
         self._default("divergence", lambda: "reverse" if self.learns_from == "samples" else "forward")

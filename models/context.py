@@ -172,7 +172,7 @@ class Context:
     def as_laid_out(self, x: Shaped[Array, "batch length ..."]) -> Shaped[Array, "batch length ..."]:
         return balance(x) if self.compute.balanced else x
 
-    def at_layer(self, layer: Int[Array, ""], run: str, place: Int[Array, ""]) -> Self:
+    def at_layer(self, layer: Int[Array, ""] | int, run: str = "", place: Int[Array, ""] | int = 0) -> Self:
         """`place` counts among the layers of the run."""
         kv_cache = self.kv_cache and self.kv_cache.at(run, place)
         return dataclasses.replace(self.fork(layer), layer=layer, kv_cache=kv_cache)

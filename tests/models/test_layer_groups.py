@@ -50,7 +50,7 @@ def test_groups_run_any_layers_once_and_in_order():
 @pytest.mark.parametrize(
     "name",
     [
-        "qwen3_5_moe",
+        pytest.param("qwen3_5_moe", marks=pytest.mark.integration),
         "phi3",
         *(
             pytest.param(name, marks=pytest.mark.slow)
@@ -89,6 +89,7 @@ def after_one_step(*overrides, devices=1):
     return to_stored(ours.placements, state).params["stack"]["block"]["mlp"]["router"]["balancing_bias"]
 
 
+@pytest.mark.integration
 def test_a_bias_moves_against_its_experts_load():
     ours = step_of(*BALANCED, "model.layers=2")
     batch, before = packed_batch(ours.config), ours.initialise()
@@ -108,7 +109,7 @@ def test_the_biases_are_the_same_on_any_mesh(mesh, step):
     assert_trees_equal(after_one_step(f"mesh={mesh}", step, devices=4), after_one_step())
 
 
-@pytest.mark.integration
+@pytest.mark.slow
 def test_a_run_with_biases_resumes_bitwise(tmp_path):
     def run(folder, steps):
         keys = [

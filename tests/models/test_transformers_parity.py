@@ -21,6 +21,12 @@ from tests.support import OPTIMISED, REFERENCES, assert_trees_close, generated, 
 MODELS = sorted(path.parent.name for path in REFERENCES.glob("*/config.json"))
 
 
+def tiered(names, quick, integration):
+    """Each takes ten seconds or more to compile."""
+    marks = dict.fromkeys(quick, ()) | dict.fromkeys(integration, pytest.mark.integration)
+    return [pytest.param(name, marks=marks.get(name, pytest.mark.slow)) for name in names]
+
+
 def test_every_family_has_a_reference():
     assert {describe(str(REFERENCES / name))[0]["family"] for name in MODELS} == set(FAMILIES)
 
@@ -33,7 +39,14 @@ def test_logits_and_the_number_of_parameters_match(name):
     assert parameters(ours.config.model) == sum(array.size for array in tensors(REFERENCES / name).values())
 
 
-@pytest.mark.parametrize("name", sorted(path.parent.name for path in REFERENCES.glob("*/gradients")))
+@pytest.mark.parametrize(
+    "name",
+    tiered(
+        sorted(path.parent.name for path in REFERENCES.glob("*/gradients")),
+        ["llama", "gpt2", "mixtral", "gemma2"],
+        ["qwen3_5_moe", "deepseek_v3", "gpt_oss"],
+    ),
+)
 def test_the_loss_and_its_gradients_match(name):
     expected = np.load(REFERENCES / name / "expected.npz")
     routed = describe(str(REFERENCES / name))[0].get("experts")
@@ -50,7 +63,12 @@ def test_the_loss_and_its_gradients_match(name):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in MODELS if "greedy" in np.load(REFERENCES / name / "expected.npz")]
+    "name",
+    tiered(
+        [name for name in MODELS if "greedy" in np.load(REFERENCES / name / "expected.npz")],
+        ["gpt2", "phi3"],
+        ["qwen3_5_moe", "deepseek_v3", "gemma4"],
+    ),
 )
 def test_greedy_text_from_the_cache_matches(name):
     expected = np.load(REFERENCES / name / "expected.npz")["greedy"]

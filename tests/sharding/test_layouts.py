@@ -71,8 +71,6 @@ MORE = [
     ("bert", "{stage: 3, context: 2}", "step.microbatches=2"),
     ("vit", "{fsdp: 2, context: 2, tensor: 2}", "step={}"),
     ("qwen3_5", "{stage: 2, context: 2, tensor: 2}", "step.remat=full"),
-    ("deepseek_v3", "{stage: 2, expert: 2, tensor: 2}", "step={}"),
-    ("gpt_oss", "{expert: 2, context: 2, tensor: 2}", "step.scan=true"),
 ]
 AXES = list(MeshConfig.model_fields)
 MIXES = [
@@ -96,7 +94,7 @@ ALL = [
         marks=pytest.mark.integration if (family, mix) in PAIRS else pytest.mark.slow,
     )
     for family in MODELS | NEWER
-    for mix in (MIXES if family in MODELS else [("data", "stage"), *MIXES[-3:]])
+    for mix in (MIXES if family in MODELS else [("stage", "expert", "tensor"), *MIXES[-3:]])
 ]
 
 

@@ -56,7 +56,7 @@ def test_auto_follows_the_chip(chip, dtype, attention):
         ("h100", "step.precision=fp4", "emulated"),
         ("cpu", "step.precision=int8", "emulated"),
         ("v5e", "data.seq_len=100", "data.seq_len=100 to be a multiple of 128"),
-        ("h100", "model.head_dim=512", "slow path"),
+        ("h100", "model.head_dim=1024", "slow path"),
         ("h100", "model.family=mixtral", None),
     ],
 )
