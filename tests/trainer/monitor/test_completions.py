@@ -16,7 +16,7 @@ from meshrun.trainer import train
 from meshrun.trainer.monitor.completions import examples
 from meshrun.trainer.monitor.screens import Lines, progress_line
 from meshrun.trainer.tasks.samples import Sample
-from tests.support import rows, tiny, write_records
+from tests.support import ROOT, rows, tiny, write_records
 
 UNRULY = "\x1b[2J\r\u202e<script>alert(1)</script>"
 SAMPLE = {"prompt": "1+1=", "completion": UNRULY, "finish": "stop", "reward": 0.5}
@@ -43,6 +43,11 @@ def test_the_reward_leads_the_line_and_a_completion_stays_text(capsys):
     line, sample = capsys.readouterr().err.splitlines()
     assert ("kl 0.0100" in line, line.endswith("eval_reward 0.7500"), "loss" in line) == (True, True, False)
     assert sample == r"  1+1= -> \x1b[2J\r\u202e<script>alert(1)</script>  (reward 0.5)"
+
+
+def test_stored_completions_open():
+    (row,) = read_rollouts(ROOT / "tests/stored/rollouts-v1/rollouts.jsonl", 8)
+    assert (row["step"], row["samples"][0]["prompt"]) == (1, "<s> <unk>")
 
 
 def test_completions_are_cut_back_with_the_metrics_and_the_report_spans_the_run(tmp_path):
