@@ -42,9 +42,10 @@ class BalancedExpertsConfig(MixtralConfig):
     """A token's experts come from so many groups: those whose two best score highest. Defaults to all."""
     gate_scale: Positive = 1.0
     """Multiplies the chosen experts' shares."""
-    bias_rate: NonNegative = 0.001
+    bias_rate: NonNegative = DERIVED
     """After each step an expert's bias falls by this if it had more than an even share of the tokens, and rises
-    if it had less. The bias steers the choice, but not the shares. LoRA and DPO leave it as it is."""
+    if it had less. The bias steers the choice, but not the shares. Defaults to 0.01, which keeps up
+    with the high learning rates of small runs, or with `init_from` to DeepSeek's own 0.001."""
     balance_loss: NonNegative = 0.0001
     """Weight of the loss that evens the experts' load in each row. That loss is 1 when the load is even."""
     router_z_loss: NonNegative = 0.0
@@ -53,6 +54,7 @@ class BalancedExpertsConfig(MixtralConfig):
     @model_validator(mode="after")
     def _enough_groups(self) -> Self:
         self._default("dense_mlp_dim", lambda: (self.experts_per_token + self.shared_experts) * self.mlp_dim)
+        self._default("bias_rate", lambda: 0.001 if self.init_from else 0.01)
         self._default("groups_per_token", lambda: self.expert_groups)
         size, extra = divmod(self.experts, self.expert_groups)
         if extra or (size < 2 and self.expert_groups > 1):

@@ -2,6 +2,7 @@
 run: {dir: runs/deepseek-v3, steps: 500000}
 model:
   family: deepseek_v3
+  bias_rate: 0.001
   layers: 61
   d_model: 7168
   heads: 128
