@@ -95,9 +95,9 @@ class Decoding:
         def step(state: Any) -> Any:
             turn, memory, rows, new, logprobs = state
             busy = rows.filled < rows.stop
-            logits = constrain(
-                model.logits(memory.hidden[0], self._served.model.compute.platform), "batch", None
-            )
+            logits = model.logits(memory.hidden[0], self._served.model.compute.platform)
+            # In two steps, or XLA would gather the head and not its result.
+            logits = constrain(constrain(logits, "batch", "vocab"), "batch", None)
             token, logprob = jax.vmap(sampler)(jax.vmap(jax.random.fold_in)(keys, rows.drawn + turn), logits)
             filled, ended = rows.filled + busy, busy & jnp.isin(token, stop_ids)
             tokens = rows.tokens.at[every_row, rows.filled].set(token, mode="drop")

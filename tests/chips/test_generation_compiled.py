@@ -18,7 +18,8 @@ from meshrun.trainer.memory import device_bytes
 
 pytestmark = pytest.mark.chips
 
-ROWS, SLOTS, VOCAB = 32, 8192, 65536
+# So many words that all logits would dwarf a chunk of them.
+ROWS, SLOTS, VOCAB = 32, 8192, 262_144
 KEYS = [
     f"model={{layers: 4, d_model: 512, heads: 4, kv_heads: 2, mlp_dim: 1536, vocab_size: {VOCAB}}}",
     "mesh={fsdp: 2, tensor: 2}",
