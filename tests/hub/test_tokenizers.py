@@ -56,8 +56,9 @@ def test_transformers_4_and_5_load_a_trained_tokenizer_with_its_named_templates(
 
 @pytest.mark.parametrize("older", [True, False])
 def test_a_config_that_is_written_out_in_full_means_what_an_empty_one_does(older, in_transformers, capsys):
-    # Transformers 4 lacks the first three, and GLM's default has no whole head size. test_checkpoints.py has them.
+    # test_checkpoints.py has these. Transformers 4 lacks some of the next, and has other defaults than 5 for OLMo.
     names = FAMILIES.keys() - {"qwen3_5", "qwen3_5_moe", "gemma4", "glm4_moe"}
+    names -= {"deepseek_v3", "gpt_oss", "olmo3", "smollm3", "phi3"} if older else set()
     questions = {name: {"model_type": FAMILIES[name].hub.model_type} for name in names}
     for name, written in in_transformers(questions, SCRIPT, older).items():
         short, full, empty = (
