@@ -208,7 +208,7 @@ def test_a_tables_columns_are_mapped_and_keep_their_zeros(tmp_path):
         ),
         ({"prompt": "a" * 121, "answer": 1}, "a prompt of over 120 tokens"),
         ({"prompt": "a", "answer": 1, "tests": "x" * 6000}, "Raise task.record_bytes"),
-        ({"prompt": [USER], "answer": 1, "chat_template_kwargs": {"think": False}}, "chat_template_kwargs"),
+        ({"prompt": [USER], "answer": 1, "chat_template_kwargs": {"think": False}}, "has no think"),
     ],
 )
 def test_a_record_is_refused_before_training(record, message, tmp_path):
