@@ -1,13 +1,11 @@
 import argparse
 import dataclasses
 import json
-import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from ..common.errors import Exit
 from ..runtime import distributed, hosts
+from ..runtime.console import clean_stdout
 from ..runtime.environment import simulate_cpu_devices
 from .arguments import Commands, add_command, add_config, add_cpu_devices, config_of
 
@@ -23,7 +21,8 @@ def run(args: argparse.Namespace) -> Exit:
     """Check the software, devices, links and storage that a run would use."""
     config = config_of(args)
     simulate_cpu_devices(args.cpu_devices)
-    with _stdout_to_stderr():
+    sys.stdout.flush()
+    with clean_stdout():  # Gloo and NCCL greet their peers there, which would spoil the JSON.
         distributed.join()
         from ..diagnostics.doctor.report import examine
 
@@ -33,16 +32,3 @@ def run(args: argparse.Namespace) -> Exit:
         print(json.dumps(figures) if args.json else report, flush=True)
     distributed.leave()  # A launcher ends the job at the first failure, so nobody exits until the report is out.
     return Exit.FAILED if report.problems else Exit.FINISHED
-
-
-@contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
-    """Gloo and NCCL greet their peers on stdout, which would spoil the JSON."""
-    sys.stdout.flush()
-    stdout = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        yield
-    finally:
-        os.dup2(stdout, 1)
-        os.close(stdout)
