@@ -131,5 +131,5 @@ def test_one_spike_in_a_long_run_is_drawn(opened, tmp_path):
 
 def test_old_runs_and_one_that_has_not_begun(opened, tmp_path):
     page = opened(*ROOT.glob("tests/stored/*/run"), write_run(tmp_path / "new", []))
-    assert set(drawn(page, "loss")) == {"run-v1/run", "lora-v1/run"}
+    assert set(drawn(page, "loss")) == {"run-v1/run", "lora-v1/run", "lora-v2/run"}
     expect(page.locator("#overview")).to_contain_text("no metrics yet")
