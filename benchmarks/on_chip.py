@@ -212,11 +212,12 @@ def speeds(shape: list[str], *settings: list[str]) -> None:
 
 
 def _step_seconds(train_step: TrainStep, batch: Any) -> float:
-    step = train_step.compile()
-    state, _ = jax.block_until_ready(step(train_step.initialise(), batch, {}))
+    step, state = train_step.compile(), train_step.initialise()
+    rates = train_step.rates(state.step)
+    state, _ = jax.block_until_ready(step(state, batch, {}, rates))
     began = time.perf_counter()
     for _ in range(TIMED_STEPS):
-        state, metrics = step(state, batch, {})
+        state, metrics = step(state, batch, {}, rates)
     if not np.isfinite(metrics["loss"]):
         raise FloatingPointError("The loss is not finite.")
     return (time.perf_counter() - began) / TIMED_STEPS

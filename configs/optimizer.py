@@ -1,12 +1,12 @@
 import contextlib
 import math
 from decimal import Decimal
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
-from ..common.plugins import check_choice
-from .section import DERIVED, Fraction, NonNegative, Positive, Section, Size, Text
+from ..common.plugins import check_choice, is_plugin_name
+from .section import DERIVED, Count, Fraction, NonNegative, Positive, Section, Size, Text
 
 
 def _steps_or_share(value: Any) -> int | float | None:
@@ -18,6 +18,27 @@ def _steps_or_share(value: Any) -> int | float | None:
         if 0 <= number < (1 if text.endswith("%") else 2**31) and number == int(number):
             return int(number)
     return None
+
+
+class WeightGroup(Section):
+    """An item of `optimizer.groups`."""
+
+    match: Text = "*"
+    """A glob over the [names of weights](optimising.md#groups-of-weights), such as `*embedding*`."""
+    layers: tuple[Count, ...] = ()
+    """Only the weights of these layers, counted from 0."""
+    lr_scale: NonNegative = 1.0
+    """Its learning rate, as a multiple of the schedule's."""
+    weight_decay: NonNegative | None = None
+    """In place of `optimizer.weight_decay`, and for vectors too."""
+    frozen: bool = False
+    """Its weights stay as they are, and their gradients don't count for `clip_norm`."""
+
+    @model_validator(mode="after")
+    def _frozen_or_trained(self) -> Self:
+        if self.frozen and (self.lr_scale != 1 or self.weight_decay):
+            raise ValueError(f"the group {self.match} is frozen, so it has no rate or decay. Leave those out")
+        return self
 
 
 class OptimizerConfig(Section):
@@ -50,6 +71,10 @@ class OptimizerConfig(Section):
     """Adam's epsilon."""
     clip_norm: NonNegative | None = 1.0
     """Largest global norm of the gradient; null or 0 for no clipping."""
+    groups: tuple[WeightGroup, ...] = ()
+    """Weights with a rate or decay of their own, or frozen. The first group that matches a weight has it."""
+    ema: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The decay of a [moving average](optimising.md#an-average-of-the-weights) of the weights, such as 0.999."""
 
     @field_validator("name")
     @classmethod
@@ -88,6 +113,10 @@ class OptimizerConfig(Section):
     @model_validator(mode="after")
     def _derive(self) -> Self:
         self._default("min_lr", lambda: self.lr / 10)
+        if is_plugin_name(self.name) and any(group.weight_decay is not None for group in self.groups):
+            raise ValueError(
+                f"optimizer.name={self.name} decides the weight decay itself. Leave it out of optimizer.groups"
+            )
         return self
 
     def over(self, steps: int) -> Self:

@@ -125,7 +125,7 @@ def compile_report(config: RunConfig, cluster: TpuCluster | Cluster) -> dict[str
 
 def save_peak_bytes(step: TrainStep, compiler: Compiler) -> int:
     """The state, and the most that any of the programs of a save or a restore adds to it."""
-    state, _, frozen = step.arguments
+    state, _, frozen, _ = step.arguments
     added = (
         compiler(function.trace(argument), {}).added_bytes + device_bytes(beside_the_state)
         for function, argument, beside_the_state in _save_programs(step)
@@ -135,7 +135,7 @@ def save_peak_bytes(step: TrainStep, compiler: Compiler) -> int:
 
 def load_peak_bytes(step: TrainStep, compiler: Compiler) -> int | None:
     """The most that a device holds while the frozen weights are made and checked. None if there are none."""
-    state, _, frozen = step.arguments
+    state, _, frozen, _ = step.arguments
     if not (placements := jax.tree.leaves(step.frozen_placements)):
         return None
     stored, place = (

@@ -31,12 +31,12 @@ def device_bytes(tree: PyTree) -> int:
 
 
 def state_bytes(step: TrainStep) -> dict[str, int]:
-    state, _, frozen = step.arguments
+    state, _, frozen, _ = step.arguments
     weights = device_bytes(state.params)
     return {
         "weights": weights + device_bytes(frozen),
         "gradients": weights,
-        "optimizer": device_bytes(state.opt_state),
+        "optimizer": device_bytes((state.opt_state, state.ema)),
     }
 
 

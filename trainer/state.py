@@ -45,6 +45,8 @@ class TrainState:
     opt_state: optax.OptState
     health: LossStats
     loss_scale: LossScale
+    ema: Params = None
+    """With `optimizer.ema`, the moving average of `params`."""
 
     @property
     def suspect(self) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jaxtyping import Array
+from jaxtyping import Array, Int
 
 from ..checkpointing.weights import first_frozen, imported
 from ..common.plugins import is_plugin_name
@@ -19,9 +19,11 @@ from ..sharding.placement import Placement, live_shapes, shardings
 from .loss_stats import LossStats
 from .model_state import updated_state
 from .objective import Objective
+from .optim.average import averaged
+from .optim.groups import WeightGroups
 from .optim.offload import Update, weight_by_weight
 from .optim.optimizers import make_optimizer, state_axes
-from .optim.schedules import make_schedule
+from .optim.schedules import Rates, make_schedule
 from .state import LossScale, TrainState
 from .tasks import Batch
 
@@ -36,12 +38,20 @@ class TrainStep:
         # A step that is only compiled may have no length yet, which would change nothing but constants.
         self.schedule = make_schedule(self.config.optimizer, self.config.run.steps or DEFAULT_STEPS)
         # A user's optimiser asks for the rate with its own count, which is of updates.
-        updates = self.config.task.updates
-        self.optimizer = make_optimizer(model, lambda count: self.schedule(jnp.asarray(count) // updates))
+        updates, self.groups = self.config.task.updates, WeightGroups(model)
+        self.optimizer = make_optimizer(
+            model, lambda count: self.schedule(jnp.asarray(count) // updates), self.groups
+        )
+        self.rates = model.jit(self._rates, out_shardings=model.layout.sharding())
         self.placements: Any = self._place_state()
         self.frozen_placements: Any = model.frozen(self.objective.task.needs_reference)
         self.state_shapes: TrainState = live_shapes(self.placements)
-        self.arguments = self.state_shapes, self.objective.batch_shapes, live_shapes(self.frozen_placements)
+        self.arguments = (
+            self.state_shapes,
+            self.objective.batch_shapes,
+            live_shapes(self.frozen_placements),
+            jax.tree.map(lambda x: model.layout.place(x, (None,) * x.ndim), jax.eval_shape(self._rates, 0)),
+        )
         """Abstract ones, to compile `jitted` with."""
         self.initialise = model.jit(self._initialise, out_shardings=shardings(self.state_shapes))
         self.compiler_options = compiler_options(model.layout.device, model.layout.mesh.size)
@@ -53,24 +63,32 @@ class TrainStep:
         )
 
     def train_step(
-        self, state: TrainState, batch: Batch, frozen: Params = None
+        self, state: TrainState, batch: Batch, frozen: Params = None, rates: Rates | None = None
     ) -> tuple[TrainState, Metrics]:
-        config = self.config
+        config, rates = self.config, rates or self._rates(state.step)
         if config.task.updates == 1:
-            state, (metrics, finite) = self._one_update(state, batch, frozen)
+            state, (metrics, finite) = self._one_update(state, batch, frozen, rates)
         else:
             state, (metrics, finite) = jax.lax.scan(
-                lambda state, _: self._one_update(state, batch, frozen), state, length=config.task.updates
+                lambda state, _: self._one_update(state, batch, frozen, rates),
+                state,
+                length=config.task.updates,
             )
             metrics, finite = jax.tree.map(lambda each: each.mean(0), metrics), finite.all()
         new_mixture = jnp.isin(state.step, jnp.array([start for start, _ in config.data.phases()]))
         step = state.step + 1
         stats = state.health.forgetting(new_mixture | (not self.objective.task.loss_tells_health))
         stats = stats.after(step, metrics["loss"], finite, config.recovery)
-        return dataclasses.replace(state, step=step, health=stats), metrics
+        with jax.named_scope("optimizer"):
+            ema = config.optimizer.ema and averaged(state.ema, state.params, config.optimizer.ema, step)
+        return dataclasses.replace(state, step=step, health=stats, ema=ema), metrics
+
+    def _rates(self, step: Int[Array, ""]) -> Rates:
+        scales = [group.lr_scale for group in self.groups.groups]
+        return Rates(jnp.asarray(self.schedule(step), jnp.float32), jnp.array(scales, jnp.float32))
 
     def _one_update(
-        self, state: TrainState, batch: Batch, frozen: Params
+        self, state: TrainState, batch: Batch, frozen: Params, rates: Rates
     ) -> tuple[TrainState, tuple[Metrics, Array]]:
         """With its metrics, and whether all was finite."""
         config, scales_loss = self.config, self.model.compute.dtype == jnp.float16
@@ -78,8 +96,8 @@ class TrainStep:
         scale = state.loss_scale.value / config.data.tokens_per_step if scales_loss else 1.0
         loss, gradients = self.objective.gradients(state.params, batch, state.step, scale, frozen)
         with jax.named_scope("optimizer"):
+            gradients = self.groups.unless_frozen(gradients, optax.tree.zeros_like(gradients))
             norm = optax.tree.norm(gradients)
-        learning_rate = jnp.asarray(self.schedule(state.step), jnp.float32)
 
         def mean_loss(params: Params) -> Array:
             return self.objective.loss(params, batch, frozen, state.step).objective / loss.divisor
@@ -90,24 +108,26 @@ class TrainStep:
             clipped = optax.tree.scale(limit / jnp.maximum(norm, limit), gradients) if limit else gradients
             extras = {"value": loss.objective / loss.divisor, "grad": gradients, "value_fn": mean_loss}
             updates, opt_state = self.optimizer.update(
-                clipped, opt_state, params, learning_rate=learning_rate, **extras
+                clipped, opt_state, params, learning_rate=rates.lr, **extras
             )
-            return optax.apply_updates(params, updates), opt_state
+            return optax.apply_updates(params, self.groups.scaled(updates, rates.scales)), opt_state
 
         finite = jnp.isfinite(norm) & jnp.isfinite(loss.total)
         params, opt_state = self._update_if(finite, update, state)
         if self.model.definition.states:
             params = overlaid(params, updated_state(self.model, state.params, loss.metrics, finite))
+        params = self.groups.unless_frozen(params, state.params)
 
         sums = {"loss": loss.total, **loss.metrics}
         metrics = {name: total / loss.divisor for name, total in sums.items() if not name.startswith(TALLY)}
-        metrics |= {"grad_norm": norm, "lr": learning_rate}
+        metrics |= {"grad_norm": norm, "lr": rates.lr}
         loss_scale = state.loss_scale
         if scales_loss:
             metrics["loss_scale"], loss_scale = loss_scale.value, loss_scale.after(overflowed=~finite)
             # An overflow that a smaller scale will cure is routine, and no sign of a diverging run.
             finite |= jnp.isfinite(loss.total) & (state.loss_scale.value > 1)
-        return TrainState(state.step, params, opt_state, state.health, loss_scale), (metrics, finite)
+        state = dataclasses.replace(state, params=params, opt_state=opt_state, loss_scale=loss_scale)
+        return state, (metrics, finite)
 
     def initial_state(self) -> TrainState:
         return self.initialise(imported(self.model, self.model.trained))
@@ -136,19 +156,22 @@ class TrainStep:
         )  # A branch would make the host wait for a GPU in every step.
 
     def _state_of(self, params: Params) -> TrainState:
+        ema = params if self.config.optimizer.ema else None
         return TrainState(
-            jnp.int32(0), params, self.optimizer.init(params), LossStats.first(), LossScale.first()
+            jnp.int32(0), params, self.optimizer.init(params), LossStats.first(), LossScale.first(), ema
         )
 
     def _place_state(self) -> Any:
         model, definition = self.model, self.model.definition
+        axes = definition.trained(definition.axes)
         shapes = jax.eval_shape(self._state_of, definition.trained(definition.shapes))
         opt_state = model.place(
             shapes.opt_state,
-            state_axes(shapes.opt_state, shapes.params, definition.trained(definition.axes)),
+            state_axes(shapes.opt_state, shapes.params, axes),
             zero=self.config.step.shard_optimizer,
             host=self.config.step.offload_optimizer,
             natural_order=is_plugin_name(self.config.optimizer.name),
         )
         replicated = model.place(shapes, jax.tree.map(lambda array: (None,) * array.ndim, shapes))
-        return dataclasses.replace(replicated, params=model.trained, opt_state=opt_state)
+        ema = shapes.ema and model.place(shapes.ema, axes, zero=self.config.step.shard_optimizer)
+        return dataclasses.replace(replicated, params=model.trained, opt_state=opt_state, ema=ema)

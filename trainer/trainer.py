@@ -123,12 +123,13 @@ class Trainer:
             else:
                 with waiting, TraceAnnotation(DATA):
                     batch = next(self.batches)
+            rest = batch, self.frozen, self.train_step.rates(self.state.step)
             if self._is_checked(self.step):
                 self.state, metrics = self.corruption.replayed(
-                    lambda state: self.compiled(state, batch, self.frozen), self.state, self.step
+                    lambda state: self.compiled(state, *rest), self.state, self.step
                 )
             else:
-                self.state, metrics = self.compiled(self.state, batch, self.frozen)
+                self.state, metrics = self.compiled(self.state, *rest)
         self.watchdog.expect(metrics["loss"])
         # With one step queued the devices never idle, and a request to stop waits for no more than two.
         jax.block_until_ready(self._last_loss)

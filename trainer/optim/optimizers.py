@@ -8,27 +8,40 @@ import optax
 from jaxtyping import PyTree
 
 from ...common.plugins import is_plugin_name
-from ...configs.optimizer import OptimizerConfig
+from ...configs.optimizer import OptimizerConfig, WeightGroup
 from ...models.sharded import ShardedModel
-from ...models.trees import Params, path_names
+from ...models.trees import Params, TreePath, flat, path_names
 from ...sharding.axes import Axes
 from .custom import custom_optimizer
+from .groups import WeightGroups
 
 _REPEATS = ("layers", "unstaged_layers", "experts")
 _TABLES = ("vocab", "positions")
 
 
-def make_optimizer(model: ShardedModel, schedule: optax.Schedule) -> optax.GradientTransformationExtraArgs:
+def make_optimizer(
+    model: ShardedModel, schedule: optax.Schedule, groups: WeightGroups
+) -> optax.GradientTransformationExtraArgs:
     """Its `update` takes the step's `learning_rate`, and Optax's `value`, `grad` and `value_fn`."""
     config = model.config.optimizer
     if is_plugin_name(config.name):
         return custom_optimizer(config.name, schedule, model.trained)
-    return built_in_optimizer(config, model.definition.trained(model.definition.axes))
+    return built_in_optimizer(config, model.definition.trained(model.definition.axes), groups)
 
 
-def built_in_optimizer(config: OptimizerConfig, axes: PyTree[Axes]) -> optax.GradientTransformationExtraArgs:
-    decay = optax.add_decayed_weights(config.weight_decay, _label(axes, _is_matrix))
-    direction = optax.chain(_direction(config, axes), decay)
+def built_in_optimizer(
+    config: OptimizerConfig, axes: PyTree[Axes], groups: WeightGroups | None = None
+) -> optax.GradientTransformationExtraArgs:
+    usual = _label(axes, lambda each: config.weight_decay if _is_matrix(each) else 0.0)
+
+    def decay_of(group: WeightGroup, path: TreePath) -> float:
+        return flat(usual)[path] if group.weight_decay is None else group.weight_decay
+
+    def add_decay(updates: Params, params: Params) -> Params:
+        decays = groups.each(decay_of) if groups else usual
+        return jax.tree.map(lambda update, decay, weight: update + decay * weight, updates, decays, params)
+
+    direction = optax.chain(_direction(config, axes), optax.stateless(add_decay))
 
     # The rate follows the run's step, so that the state needs no counter for it.
     def update(updates: Params, state: PyTree, params: Params = None, **extras: Any) -> tuple[Params, PyTree]:

@@ -1,13 +1,21 @@
 """Learning rates, as a function of the updates already made."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import optax
+from jaxtyping import Array, Float
 
 from ...common.errors import InputError
 from ...common.plugins import call_plugin, is_plugin_name
 from ...configs.optimizer import OptimizerConfig
+
+
+class Rates(NamedTuple):
+    """An argument of the compiled step, so that runs which differ only in these share it."""
+
+    lr: Float[Array, ""]
+    scales: Float[Array, " groups"]
 
 
 def make_schedule(config: OptimizerConfig, run_steps: int) -> optax.Schedule:
