@@ -15,6 +15,7 @@ from ..common.yaml_text import MAX_BYTES, MAX_STORED_BYTES, parse_yaml, read_yam
 from .hub.init_from import forget_shape, with_source
 from .messages import explain, suggest
 from .run import LENGTHS
+from .scaling import DECIDES, Scaling
 from .schema import RunConfig
 from .subclasses import with_base
 
@@ -44,6 +45,14 @@ def read_tree(name_or_path: str | os.PathLike[str], to_run: bool = True) -> dict
 
 
 def config_from(values: Mapping[str, Any], overrides: Overrides = ()) -> RunConfig:
+    tree = with_source(overridden(values, overrides))
+    if (section := tree.pop("scaling", None)) is not None:
+        tree = scaling_from(section).applied(tree)
+    return stored_config(tree)
+
+
+def overridden(values: Mapping[str, Any], overrides: Overrides) -> dict[str, Any]:
+    """A copy of the stated keys, with the overrides among them."""
     tree = copy.deepcopy(dict(values))
     if isinstance(overrides, str):
         overrides = [overrides]
@@ -55,7 +64,14 @@ def config_from(values: Mapping[str, Any], overrides: Overrides = ()) -> RunConf
         _assign(tree, key, os.fspath(value) if isinstance(value, os.PathLike) else copy.deepcopy(value))
     if isinstance(model := tree.get("model"), dict):
         tree["model"] = with_base(model)
-    return stored_config(with_source(tree))
+    return tree
+
+
+def scaling_from(section: Any) -> Scaling:
+    try:
+        return Scaling.model_validate(section)
+    except ValidationError as error:
+        raise InputError(explain(error, {}, within="scaling")) from None
 
 
 def stored_config(tree: dict[str, Any]) -> RunConfig:
@@ -109,6 +125,10 @@ def _give_way(below: dict[str, Any], layer: dict[str, Any], where: str) -> None:
             stated = " and ".join(f"{section}.{name}={keys[name]}" for name in named)
             raise InputError(f"{where}: {stated} set the same length. Keep one.")
         for name in names if named else ():
+            _section(below, section).pop(name, None)
+    for key in _section(layer, "scaling").keys() & DECIDES.keys():
+        section, names = DECIDES[key]
+        for name in names:
             _section(below, section).pop(name, None)
     run = _section(below, "run")
     still_derived = any((run | _section(layer, "run")).get(name) for name in ("epochs", "tokens"))

@@ -10,6 +10,7 @@ from .data import Source
 from .families import FAMILIES, CustomConfig
 from .families.llama import RopeScaling
 from .model import LoraConfig
+from .scaling import Scaling
 from .schema import RunConfig
 
 
@@ -26,10 +27,12 @@ def first_problem(error: ValidationError) -> tuple[str, str, str]:
     return problem["type"], key, f"{key}: {reason}." if key else f"{reason}."
 
 
-def explain(error: ValidationError, tree: dict[str, Any]) -> str:
+def explain(error: ValidationError, tree: dict[str, Any], within: str = "") -> str:
+    """`within` names the section, if the error is of that alone."""
     # A union reports once for each member. The one that got furthest is the one the user meant.
     problem = max(error.errors(), key=lambda e: (e["type"] == "extra_forbidden", len(e["loc"])))
     parts = [str(part) for part in problem["loc"] if "[" not in str(part) and part not in ("str", "float")]
+    parts = [within, *parts] if within else parts
     key = ".".join(parts)
     match problem["type"]:
         case "extra_forbidden":
@@ -57,7 +60,8 @@ def _unknown_key(parts: list[str], tree: dict[str, Any]) -> str:
     model = model if isinstance(model, dict) else {}
     sections["model"] = FAMILIES.get(str(model.get("base") or model.get("family", "llama")), CustomConfig)
     inner = {"lora": LoraConfig, "rope_scaling": RopeScaling}.get(where[-1], Source) if where[1:] else None
-    neighbours = (inner or sections[where[0]]).model_fields if where else sections
+    schemas = sections | {"scaling": Scaling}
+    neighbours = (inner or schemas[where[0]]).model_fields if where else schemas
     everywhere = {f"{section}.{k}": k for section, schema in sections.items() for k in schema.model_fields}
 
     if elsewhere := [full for full, k in everywhere.items() if k == name]:

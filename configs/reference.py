@@ -12,6 +12,7 @@ from .families import FAMILIES, CustomConfig
 from .loading import PRESETS
 from .model import LoraConfig, ModelConfig
 from .model.rope import RopeScaling
+from .scaling import Scaling
 from .schema import RunConfig
 from .section import Section
 from .task import Reward
@@ -60,6 +61,7 @@ def _lines() -> Iterator[str]:
             yield from _table("### A reward", Reward)
         if name == "data":
             yield from _table("### A source", Source)
+    yield from _table("## scaling", Scaling)
 
 
 def _parents(shape: type[Section]) -> list[type[Section]]:
