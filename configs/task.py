@@ -72,6 +72,8 @@ class TaskConfig(Section):
     the KL divergence, and defaults to 0, which needs no reference."""
     mask_rate: Annotated[float, Field(gt=0, le=1)] = 0.15
     """For `mlm`: the share of tokens to predict."""
+    z_loss: NonNegative = 0.0
+    """For `pretrain`, `sft` and `mlm`: the weight of `logsumexp(logits)²` in the objective, such as 1e-4."""
     augment: tuple[Literal["flip", "shift"], ...] = ()
     """For images: mirror half of them, and move each by up to an eighth of its side."""
     options: Options = Field(default={})
@@ -134,6 +136,8 @@ class TaskConfig(Section):
         self._default("samples", lambda: 1 if self.teacher else 8)
         self._default("clip", lambda: (0.2, 0.2) if self.ratio == "token" else (3e-4, 4e-4))
         self._default("divergence", lambda: "reverse" if self.learns_from == "samples" else "forward")
+        if self.z_loss and name in ("dpo", "classify", "grpo", "distill"):
+            raise ValueError(f"task.z_loss is for pretrain, sft and mlm, not for {name}. Leave it out")
         if name == "dpo" and not self.beta:
             raise ValueError("task.beta=0 would leave DPO nothing to learn. Use one above 0, such as 0.1")
         if name == "grpo" and not self.rewards:

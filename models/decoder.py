@@ -57,7 +57,7 @@ class Decoder(LanguageModel):
         self.stack = Stack(make_block, config.kinds, rngs=rngs)
         self.norm = norm
         self.head = None if config.tie_embeddings else table()
-        self.vocab_size, self.dropout_rate = config.vocab, config.dropout
+        self.vocab_size, self.dropout_rate, self.logit_cap = config.vocab, config.dropout, config.logit_cap
 
     @property
     def has_stock_attention(self) -> bool:

@@ -178,7 +178,8 @@ class DeepseekV3Config(BalancedExpertsConfig):
         }
         norms = (rank or 0) + self.kv_rank
         matrices = tuple(Matrix(f"self_attn.{name}", *shape) for name, shape in sides.items())
-        return Part(matrices, norms + (norms + rope + width if self.attention_bias else 0))
+        biases = norms + rope + width if self.attention_bias else 0
+        return Part(matrices, norms + biases + (self.head_dim + rope if self.qk_norm else 0))
 
     @classmethod
     def from_hub(cls, hf_config: dict[str, Any]) -> dict[str, Any]:
@@ -211,12 +212,6 @@ class Glm4MoeConfig(BalancedExpertsConfig):
     """Whether queries, keys and values have biases."""
     rope_fraction: RopeFraction = 0.5
     """The share of each head that is rotated."""
-    qk_norm: bool = False
-    """Whether each query and key has a norm."""
-
-    @property
-    def has_head_norms(self) -> bool:
-        return self.qk_norm
 
     @property
     def out_bias(self) -> bool:

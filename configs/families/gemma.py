@@ -3,7 +3,6 @@ from typing import Any, ClassVar, Self
 from pydantic import model_validator
 
 from ..model import Hub, hub_shape
-from ..model.layers import Heads
 from ..model.rope import by_layer_type, local_theta_from_hub
 from ..section import DERIVED, Count, Positive, Size
 from .llama import HUB_KEYS, LlamaConfig, every_nth, full_layers
@@ -63,9 +62,6 @@ class Gemma2Config(LlamaConfig):
     def usual_full_layers(cls, layers: int, every: int | None = None) -> tuple[int, ...]:
         return every_nth(every or cls.full_attention_every, layers)
 
-    def attention_heads(self, window: int | None) -> Heads:
-        return super().attention_heads(window)._replace(cap=self.attention_cap)
-
     @classmethod
     def from_hub(cls, hf_config: dict[str, Any]) -> dict[str, Any]:
         hf_config.pop("sliding_window_size", None)  # An older name, always beside the newer.
@@ -89,10 +85,10 @@ class Gemma3Config(Gemma2Config):
         _DEFAULTS | {"rope_theta": 1e6, "vocab_size": 262_208},
         _FIXED,
     )
-    head_norms = True
     full_attention_every = 6
 
     family: str = "gemma3"
+    qk_norm: bool = True
     rope_theta: Positive = 1e6
     """Base of the rotary frequencies in layers with full attention. Only they get `rope_scaling`."""
     local_rope_theta: Positive = 10_000.0

@@ -81,6 +81,8 @@ class Gemma4Config(Gemma3Config):
         self._default("global_head_dim", lambda: 2 * self.head_dim)
         self._default("global_kv_heads", lambda: self.kv_heads)
         self._list_layers("full_attention_layers", ())
+        if not self.qk_norm:
+            raise ValueError("gemma4 scales attention's scores by its QK norm alone. Leave model.qk_norm on")
         if not self.experts and self.expert_dim not in (None, self.mlp_dim):
             raise ValueError(
                 "model.expert_dim is the width of experts, and there are none. Set model.experts"

@@ -33,7 +33,6 @@ class LlamaConfig(ModelConfig):
     )
     # What tells the families that descend from this one apart.
     qkv_bias: ClassVar[bool] = False
-    head_norms: ClassVar[bool] = False
     gated_attention: ClassVar[bool] = False
     norms_before: ClassVar[bool] = True
     norms_after: ClassVar[bool] = False
@@ -109,15 +108,10 @@ class LlamaConfig(ModelConfig):
         )
 
     def attention_of(self, kind: str) -> Part:
-        norms = Part(vectors=2 * self.head_dim if self.has_head_norms else 0)
-        return self.attention_part(self.attention_bias or self.qkv_bias, self.out_bias) + norms
+        return self.attention_part(self.attention_bias or self.qkv_bias, self.out_bias)
 
     def mlp_of(self, kind: str) -> Part:
         return self.mlp_part(self.mlp_dim, self.mlp_bias)
-
-    @property
-    def has_head_norms(self) -> bool:
-        return self.head_norms
 
     @property
     def out_bias(self) -> bool:
@@ -141,7 +135,7 @@ class LlamaConfig(ModelConfig):
         biased = self.attention_bias or self.qkv_bias
         return super().implied_in_hub() | {
             **dict.fromkeys(["attention_bias", "qkv_bias"], biased),
-            **dict.fromkeys(["use_qk_norm", "qk_norm"], self.has_head_norms),
+            **dict.fromkeys(["use_qk_norm", "qk_norm"], self.qk_norm),
             "use_sliding_window": bool(self.sliding_window),
             "sliding_window": self.max_positions,  # A window as long as any row hides nothing.
             "position_embedding_type": "rope",
@@ -160,10 +154,12 @@ class LlamaConfig(ModelConfig):
 
     def for_export(self, seq_len: int) -> ModelConfig:
         keys = dict(self) | {"max_positions": max(self.max_positions or 0, seq_len)}
-        # Transformers' Llama has no window, and is otherwise its Mistral.
-        return (
-            MistralConfig if self.family == "llama" and self.sliding_window else type(self)
-        ).model_validate(keys)
+        from .qwen import Qwen3Config  # It descends from this class.
+
+        # Transformers' Llama has no QK norm and no window, and is otherwise its Qwen 3 or its Mistral.
+        if self.family in ("llama", "mistral") and (self.qk_norm or self.sliding_window):
+            return (Qwen3Config if self.qk_norm else MistralConfig).model_validate(keys)
+        return type(self).model_validate(keys)
 
 
 class MistralConfig(LlamaConfig):

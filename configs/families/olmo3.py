@@ -3,7 +3,6 @@ from typing import Any, Self
 from pydantic import model_validator
 
 from ..model import Hub, hub_shape
-from ..model.layers import Part
 from ..model.rope import by_layer_type, local_theta_from_hub
 from ..section import DERIVED, Count, Positive, Size
 from .llama import HUB_FIXED, HUB_KEYS, LlamaConfig, every_nth, full_layers
@@ -22,6 +21,8 @@ class Olmo3Config(LlamaConfig):
     norms_before, norms_after = False, True
 
     family: str = "olmo3"
+    qk_norm: bool = True
+    """Here one norm spans all heads."""
     rope_theta: Positive = 5e5
     """Base of the rotary frequencies in layers with full attention. Only they get `rope_scaling`."""
     local_rope_theta: Positive = DERIVED
@@ -37,8 +38,9 @@ class Olmo3Config(LlamaConfig):
         self._default("local_rope_theta", lambda: self.rope_theta)
         return self
 
-    def attention_of(self, kind: str) -> Part:
-        return super().attention_of(kind) + Part(vectors=(self.heads + self.kv_heads) * self.head_dim)
+    @property
+    def qk_norm_scales(self) -> int:
+        return (self.heads + self.kv_heads) * self.head_dim
 
     @classmethod
     def from_hub(cls, hf_config: dict[str, Any]) -> dict[str, Any]:

@@ -44,9 +44,9 @@ class Qwen3Config(Qwen2Config):
         "qwen3", ("Qwen3ForCausalLM", "Qwen3Model"), _QWEN3_KEYS, _DEFAULTS | {"head_dim": 128}, HUB_FIXED
     )
     qkv_bias = False
-    head_norms = True
 
     family: str = "qwen3"
+    qk_norm: bool = True
 
 
 class Qwen3MoeConfig(MixtralConfig):
@@ -69,9 +69,9 @@ class Qwen3MoeConfig(MixtralConfig):
         HUB_FIXED | {"decoder_sparse_step": (1,), "mlp_only_layers": ([],)},
         {"num_local_experts": "num_experts"},
     )
-    head_norms = True
 
     family: str = "qwen3_moe"
+    qk_norm: bool = True
 
     @classmethod
     def from_hub(cls, hf_config: dict[str, Any]) -> dict[str, Any]:

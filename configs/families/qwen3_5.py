@@ -37,9 +37,10 @@ class Qwen3_5Config(LlamaConfig):
         hub_shape(32, 4096, 16, 12288) | _DEFAULTS | {"num_key_value_heads": 4},
         _FIXED,
     )
-    head_norms = gated_attention = True
+    gated_attention = True
 
     family: str = "qwen3_5"
+    qk_norm: bool = True
     norm_eps: Positive = 1e-6
     """The epsilon of every norm."""
     rope_fraction: RopeFraction = 0.25

@@ -87,6 +87,12 @@ class ModelConfig(Section):
     """Dropout on the embedding and on what each attention and MLP adds to the residual stream."""
     sliding_window: Size | None = None
     """How many tokens each one attends to, itself included; null for its whole document."""
+    qk_norm: bool = False
+    """Whether each head's queries and keys get an RMSNorm, which keeps attention's scores from growing."""
+    attention_cap: Positive | None = None
+    """Attention's scores are squashed to within this by tanh."""
+    logit_cap: Positive | None = None
+    """So are the final logits."""
     norm_eps: Positive = 1e-5
     """The epsilon of every norm."""
     init_std: Positive = 0.02
@@ -99,6 +105,9 @@ class ModelConfig(Section):
             raise ValueError(
                 f"model.options is for your own class, and {self.family} reads none. Leave it out"
             )
+        for key in () if self.causal else ("qk_norm", "attention_cap", "logit_cap"):
+            if getattr(self, key):
+                raise ValueError(f"model.{key} is for decoders, and {self.family} is none. Leave it out")
         if self.head_dim is None and self.d_model % self.heads:
             raise ValueError(
                 f"model.heads={self.heads} does not divide model.d_model={self.d_model}. "
@@ -264,7 +273,7 @@ class ModelConfig(Section):
         return LayerShape(attention, mlp, self.attention_heads(window))
 
     def attention_heads(self, window: int | None) -> Heads:
-        return Heads(self.heads, self.kv_heads, self.head_dim, self.head_dim, window)
+        return Heads(self.heads, self.kv_heads, self.head_dim, self.head_dim, window, self.attention_cap)
 
     def attention_part(self, qkv_bias: bool, out_bias: bool) -> Part:
         names, width = self.projections, self.d_model
@@ -275,7 +284,12 @@ class ModelConfig(Section):
             Matrix(names.value, width, keys),
             Matrix(names.out, queries, width),
         )
-        return Part(matrices, (queries + 2 * keys if qkv_bias else 0) + (width if out_bias else 0))
+        biases = (queries + 2 * keys if qkv_bias else 0) + (width if out_bias else 0)
+        return Part(matrices, biases + (self.qk_norm_scales if self.qk_norm else 0))
+
+    @property
+    def qk_norm_scales(self) -> int:
+        return 2 * self.head_dim
 
     def mlp_part(self, hidden: int, bias: bool = False, names: Projections | None = None) -> Part:
         names = names or self.projections

@@ -6,7 +6,6 @@ from jaxtyping import Array, Int
 
 from ...configs.families.gemma import Gemma2Config, Gemma3Config
 from ..context import Context
-from ..kernels.attention.plain import MaskSpec
 from ..layers.attention import AttentionSpec
 from ..layers.block import Hidden
 from ..layers.mlp import MLP
@@ -26,10 +25,6 @@ class Gemma2(Llama):
         },
     )
 
-    def __init__(self, config: Gemma2Config, *, rngs: nnx.Rngs) -> None:
-        super().__init__(config, rngs=rngs)
-        self.logit_cap = config.logit_cap
-
     def embed(self, tokens: Int[Array, "batch length"], context: Context) -> Hidden:
         x = self.embedding(tokens, context)
         return x * x.shape[-1] ** 0.5
@@ -40,13 +35,6 @@ class Gemma2(Llama):
     def make_mlp(self, config: Gemma2Config, rngs: nnx.Rngs) -> MLP:
         return MLP(config, jax.nn.gelu, bias=config.mlp_bias, rngs=rngs)
 
-    def attention_spec(self, config: Gemma2Config, window: int | None) -> AttentionSpec:
-        return (
-            super()
-            .attention_spec(config, window)
-            ._replace(mask_spec=MaskSpec(window, cap=config.attention_cap))
-        )
-
     def scale_dim(self, config: Gemma2Config) -> float:
         return config.query_scale_dim
 
@@ -55,7 +43,7 @@ class Gemma3(Gemma2):
     config_class = Gemma3Config
     names = Gemma2.names.without("(vision_tower|multi_modal_projector)")
 
-    def attention_spec(self, config: Gemma3Config, window: int | None) -> AttentionSpec:  # pyright: ignore[reportIncompatibleMethodOverride]
+    def attention_spec(self, config: Gemma3Config, window: int | None) -> AttentionSpec:
         spec = super().attention_spec(config, window)
         return (
             spec._replace(rotary=Rotary(config.local_rope_theta, None, config.rope_fraction))

@@ -66,9 +66,7 @@ class Llama(Decoder):
             self.attention_specs(config),
             qkv_bias=config.attention_bias or config.qkv_bias,
             out_bias=config.out_bias,
-            head_norm=(lambda: self.make_norm(config, config.head_dim, rngs))
-            if config.has_head_norms
-            else None,
+            head_norm=(lambda: self.make_norm(config, config.head_dim, rngs)) if config.qk_norm else None,
             scale_dim=self.scale_dim(config),
             gated=config.gated_attention,
             rngs=rngs,
@@ -84,9 +82,8 @@ class Llama(Decoder):
         return [self.attention_spec(config, window) for window in config.windows]
 
     def attention_spec(self, config: Any, window: int | None) -> AttentionSpec:
-        return AttentionSpec(
-            MaskSpec(window), Rotary(config.rope_theta, config.rope_scaling, config.rope_fraction)
-        )
+        rotary = Rotary(config.rope_theta, config.rope_scaling, config.rope_fraction)
+        return AttentionSpec(MaskSpec(window, cap=config.attention_cap), rotary)
 
     def scale_dim(self, config: Any) -> float:
         return config.head_dim

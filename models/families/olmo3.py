@@ -19,8 +19,9 @@ class Olmo3(Llama):
 
     def make_attention(self, config: Olmo3Config, rngs: nnx.Rngs) -> Attention:
         attention = super().make_attention(config, rngs)
-        attention.query_norm = NormOverHeads(config.heads * config.head_dim, config.norm_eps)
-        attention.key_norm = NormOverHeads(config.kv_heads * config.head_dim, config.norm_eps)
+        if config.qk_norm:
+            attention.query_norm = NormOverHeads(config.heads * config.head_dim, config.norm_eps)
+            attention.key_norm = NormOverHeads(config.kv_heads * config.head_dim, config.norm_eps)
         return attention
 
     def attention_spec(self, config: Olmo3Config, window: int | None) -> AttentionSpec:

@@ -6,7 +6,7 @@ By chunks of the vocabulary computes the logits twice, and holds only a chunk of
 """
 
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,14 @@ from .attention.plain import soft_cap
 from .matmul import wide_einsum
 
 _NEVER = -1e30  # Finite, because a whole chunk may be padding.
+
+
+class _Settings(NamedTuple):
+    vocab_size: int
+    vocab_axes: tuple[str, ...]
+    most_logits: int
+    cap: float | None
+    z_weight: float
 
 
 def cross_entropy_sum(
@@ -36,14 +44,28 @@ def cross_entropy_sum(
 
     The head and its gradient travel in `head_dtype`, by default that of `hidden`.
     """
+    return cross_entropy_and_z_loss(hidden, head, targets, weights, vocab_size, platform, cap, head_dtype)[0]
+
+
+def cross_entropy_and_z_loss(
+    hidden: Float[Array, "batch length embed"],
+    head: Float[Array, "padded_vocab embed"],
+    targets: Int[Array, "batch length"],
+    weights: Float[Array, "batch length"],
+    vocab_size: int,
+    platform: str,
+    cap: float | None = None,
+    head_dtype: Any = None,
+    z_weight: float = 0.0,
+) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    """The second sums `z_weight x logsumexp(logits)²`. Differentiate only their sum: one pass makes its gradient."""
     if too_large(head):
-        return (weights * token_losses(hidden, head, targets, vocab_size, platform, cap, head_dtype)).sum()
-    return _by_tokens(
-        hidden, head.astype(head_dtype or hidden.dtype), targets, weights, vocab_size, platform, cap
-    )
+        log_z, picked = _by_vocabulary(hidden, head, targets, vocab_size, platform, cap, head_dtype)
+        return (weights * (log_z - picked)).sum(), z_weight * (weights * log_z**2).sum()
+    head = head.astype(head_dtype or hidden.dtype)
+    return _by_tokens(hidden, head, targets, weights, vocab_size, platform, cap, z_weight)
 
 
-@jax.named_scope("loss")
 def token_losses(
     hidden: Float[Array, "batch length embed"],
     head: Float[Array, "padded_vocab embed"],
@@ -53,7 +75,21 @@ def token_losses(
     cap: float | None = None,
     head_dtype: Any = None,
 ) -> Float[Array, "batch length"]:
-    """By chunks of the vocabulary."""
+    log_z, picked = _by_vocabulary(hidden, head, targets, vocab_size, platform, cap, head_dtype)
+    return log_z - picked
+
+
+@jax.named_scope("loss")
+def _by_vocabulary(
+    hidden: Array,
+    head: Array,
+    targets: Array,
+    vocab_size: int,
+    platform: str,
+    cap: float | None,
+    head_dtype: Any,
+) -> tuple[Float[Array, "batch length"], Float[Array, "batch length"]]:
+    """The logarithm of the softmax's denominator, and the target's logit."""
     tokens = targets.size // shard_count(*spec(("batch", "length"), targets.shape))
     chunks = in_chunks(head, CHUNK_LOGITS[platform] // tokens)
     shards = chunks[1].shape[1]
@@ -73,7 +109,7 @@ def token_losses(
         return jax.nn.logsumexp(logits, -1), jnp.where(ids == targets[..., None], logits, 0).sum(-1)
 
     totals, picked = jax.lax.map(chunk, chunks)
-    return jax.nn.logsumexp(totals, (0, 1)) - picked.sum((0, 1))
+    return jax.nn.logsumexp(totals, (0, 1)), picked.sum((0, 1))
 
 
 @jax.named_scope("loss")
@@ -85,15 +121,15 @@ def _by_tokens(
     vocab_size: int,
     platform: str,
     cap: float | None,
-) -> Array:
+    z_weight: float,
+) -> tuple[Array, Array]:
     rows, vocab = spec(("batch", "length"), targets.shape), spec(("vocab", None), head.shape)
     row_axes, vocab_axes = mesh_axes(*rows), mesh_axes(*vocab)
 
     def local(hidden: Array, head: Array, targets: Array, weights: Array) -> Array:
         flat = (x.reshape(targets.size, *x.shape[2:]) for x in (hidden, targets, weights))
-        return _shard_loss(
-            head.astype(hidden.dtype), *flat, (vocab_size, vocab_axes, chunk_logits(platform, len(head)), cap)
-        )[None]
+        settings = _Settings(vocab_size, vocab_axes, chunk_logits(platform, len(head)), cap, z_weight)
+        return _shard_loss(head.astype(hidden.dtype), *flat, settings)[None]
 
     if axes := row_axes + vocab_axes:
         # The check of varying axes cannot follow `per_replica`.
@@ -102,7 +138,8 @@ def _by_tokens(
         )
     if spec(("vocab", "embed"), head.shape)[1]:
         hidden, head = _gradients_together(hidden, head)
-    return local(hidden, gathered(head, ("vocab", "embed")), targets, weights).sum()
+    loss, z_loss = local(hidden, gathered(head, ("vocab", "embed")), targets, weights).sum(0)
+    return loss, z_loss
 
 
 @jax.custom_vjp
@@ -119,13 +156,13 @@ def _loss_and_gradients(
     hidden: Float[Array, "tokens embed"],
     targets: Int[Array, " tokens"],
     weights: Float[Array, " tokens"],
-    settings: tuple[int, tuple[str, ...], int, float | None],
-) -> tuple[Array, tuple[Array, Array]]:
-    """The loss of the targets that fall in this shard of the vocabulary, and the gradients of the whole."""
-    vocab_size, vocab_axes, most, cap = settings
+    settings: _Settings,
+) -> tuple[Float[Array, "2"], tuple[Array, Array]]:
+    """Both losses of the targets that fall in this shard of the vocabulary, and the gradients of the whole."""
+    vocab_size, vocab_axes, most, cap, z_weight = settings
     vocab_ids = jnp.arange(len(head)) + (jax.lax.axis_index(vocab_axes) * len(head) if vocab_axes else 0)
 
-    def chunk(d_head: Array, tokens: tuple[Array, Array, Array]) -> tuple[Array, tuple[Array, Array]]:
+    def chunk(d_head: Array, tokens: tuple[Array, Array, Array]) -> tuple[Array, tuple[list[Array], Array]]:
         x, target, weight = tokens
         logits = soft_cap(jnp.einsum("te,ve->tv", x, head, preferred_element_type=jnp.float32), cap)
         slope = 1 - (logits / cap) ** 2 if cap else 1
@@ -138,9 +175,13 @@ def _loss_and_gradients(
         index = target - vocab_ids[0]
         here = (index >= 0) & (index < len(head))
         picked = jnp.take_along_axis(logits, index[:, None], -1, mode="clip")[:, 0]
-        loss = jnp.where(here, weight * (jnp.log(total) + peak - picked), 0).sum()
+        log_z = jnp.log(total) + peak
+        loss = [jnp.where(here, weight * each, 0).sum() for each in (log_z - picked, z_weight * log_z**2)]
 
-        d_logits = unnormalised * (weight / total)[:, None] - (vocab_ids == target[:, None]) * weight[:, None]
+        d_log_z = weight * (1 + 2 * z_weight * log_z) if z_weight else weight
+        d_logits = (
+            unnormalised * (d_log_z / total)[:, None] - (vocab_ids == target[:, None]) * weight[:, None]
+        )
         d_logits = (d_logits * slope).astype(x.dtype)
         d_head += jnp.einsum("tv,te->ve", d_logits, x, preferred_element_type=jnp.float32)
         return d_head, (loss, d_logits @ head)
@@ -154,17 +195,22 @@ def _loss_and_gradients(
 
     chunks = (split(hidden), split(targets), split(weights))
     d_head, (losses, d_hidden) = jax.lax.scan(chunk, jnp.zeros_like(head, jnp.float32), chunks)
-    return losses.sum(), (d_head, d_hidden.reshape(count * size, -1)[: len(hidden)])
+    return jnp.stack([each.sum() for each in losses]), (
+        d_head,
+        d_hidden.reshape(count * size, -1)[: len(hidden)],
+    )
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
-def _shard_loss(head: Array, hidden: Array, targets: Array, weights: Array, settings: tuple) -> Array:
+def _shard_loss(head: Array, hidden: Array, targets: Array, weights: Array, settings: _Settings) -> Array:
     return _loss_and_gradients(head, hidden, targets, weights, settings)[0]
 
 
-def _scale_gradients(_settings: tuple, gradients: tuple[Array, Array], scale: Array) -> tuple:
+def _scale_gradients(
+    _settings: _Settings, gradients: tuple[Array, Array], scales: Float[Array, "2"]
+) -> tuple:
     dtype = gradients[1].dtype
-    return *((gradient * scale).astype(dtype) for gradient in gradients), None, None
+    return *((gradient * scales[0]).astype(dtype) for gradient in gradients), None, None
 
 
 _shard_loss.defvjp(_loss_and_gradients, _scale_gradients)

@@ -16,7 +16,7 @@ from ..kernels.attention.cached import Slots, cached_attention
 from ..kernels.attention.dispatch import attend
 from ..kernels.attention.plain import Keys, MaskSpec, Queries
 from .linear import Linear
-from .norms import Norm
+from .norms import Norm, RMSNorm
 from .rotary import Rotary
 
 
@@ -62,6 +62,8 @@ class Attention(nnx.Module):
         """Without one, the keys' projection gives the values too."""
         shape = (config.heads * config.head_dim, config.d_model)
         self.out = Linear(shape, ("heads", "embed"), config.residual_std, bias=out_bias, rngs=rngs)
+        if config.qk_norm and not head_norm:
+            head_norm = functools.partial(RMSNorm, config.head_dim, config.norm_eps)
         self.query_norm: Norm | None = nnx.data(head_norm and head_norm())
         self.key_norm: Norm | None = nnx.data(head_norm and head_norm())
         self.value_norm: Norm | None = nnx.data(None)
@@ -72,7 +74,9 @@ class Attention(nnx.Module):
         self.heads, self.kv_heads, self.head_dim = config.heads, config.kv_heads, config.head_dim
         self.scale, self.gated = (scale_dim or config.head_dim) ** -0.5, gated
         self.specs = nnx.static(
-            tuple(specs or [AttentionSpec(MaskSpec(config.sliding_window, config.causal))])
+            tuple(
+                specs or [AttentionSpec(MaskSpec(config.sliding_window, config.causal, config.attention_cap))]
+            )
         )
 
     @jax.named_scope("attention")

@@ -51,6 +51,9 @@ class LatentAttention(nnx.Module):
         self.kv_expansion = linear(shape, ("embed", "heads"))
         shape = (heads * config.value_head_dim, width)
         self.out = linear(shape, ("heads", "embed"), config.attention_bias, config.residual_std)
+        # The latent has its norm already, and one on the expanded keys could not be folded into the queries.
+        self.query_head_norm = norm(config.head_dim) if config.qk_norm else None
+        self.rope_key_norm = norm(self.rope_dim) if config.qk_norm else None
         yarn = config.rope_scaling
         self.scale = config.head_dim**-0.5 * (yarn.temperature(yarn.mscale_all_dim or 0) ** 2 if yarn else 1)
         self.interleaved, self.specs = config.interleaved_rope, nnx.static(tuple(specs))
@@ -68,6 +71,8 @@ class LatentAttention(nnx.Module):
             q = self.query_expansion(self.query_norm(whole(self.query_latent)), context)
         latent, k_rope = jnp.split(whole(self.kv_latent), [self.kv_rank], axis=-1)
         q, latent = split_heads(q, self.heads), self.kv_norm(latent)
+        if self.query_head_norm and self.rope_key_norm:
+            q, k_rope = self.query_head_norm(q), self.rope_key_norm(k_rope)
         mix = functools.partial(self._mix, context, q, latent, k_rope[:, :, None])
         return self.out(by_spec(self.specs, mix, context).reshape(*x.shape[:2], -1), context)
 

@@ -16,7 +16,11 @@ from tests.support import REFERENCES, TORCH_PYTHON, logits_of, opened, tiny, wri
 pytestmark = pytest.mark.hub
 
 IMPORTED = sorted(path.parent.name for path in REFERENCES.glob("*/config.json"))
-FROM_SCRATCH = {"bytes": ["model.sliding_window=4"], "chars": ["model.family=gpt2", "model.kv_heads=4"]}
+FROM_SCRATCH = {
+    "mistral": ["model.sliding_window=4"],
+    "qwen3": ["model.qk_norm=true"],
+    "chars": ["model.family=gpt2", "model.kv_heads=4", "data.tokenizer=chars"],
+}
 ADAPTED = ["gpt2", "qwen3_moe", "bert"]
 TEXT = "mesh é run"
 
@@ -34,7 +38,7 @@ def exported(tmp_path_factory, in_transformers):
         questions[name] = {"name": export(REFERENCES / name, name), "inputs": inputs}
     write_documents(root / "text.jsonl")
     for name, keys in FROM_SCRATCH.items():
-        data = f"data.train={root}/text.jsonl", f"data.tokenizer={name}", "data.seq_len=32"
+        data = f"data.train={root}/text.jsonl", "data.seq_len=32"
         train(tiny(*keys, *data, f"run.dir={root}/run-{name}", "mesh={data: 8}"))
         questions[name] = {"name": export(root / f"run-{name}", name), "text": TEXT}
     for name in ADAPTED:

@@ -6,7 +6,7 @@ import pytest
 import scipy.special
 
 from meshrun.models.kernels import cross_entropy
-from meshrun.models.kernels.cross_entropy import cross_entropy_sum
+from meshrun.models.kernels.cross_entropy import cross_entropy_and_z_loss, cross_entropy_sum
 from tests.support import assert_trees_close
 
 
@@ -40,6 +40,26 @@ def test_cross_entropy_gradients_match_optax(head_inputs, chunk, monkeypatch):
     assert_trees_close(*results, rtol=1e-5, atol=1e-4)
 
 
+@pytest.mark.parametrize("by_vocabulary", [False, True])
+def test_z_loss_is_that_of_the_whole_capped_logits(head_inputs, by_vocabulary, monkeypatch):
+    monkeypatch.setitem(cross_entropy.CHUNK_LOGITS, "cpu", 256 * 5)
+    monkeypatch.setattr(cross_entropy, "too_large", lambda _: by_vocabulary)
+    hidden, head, targets, weights = head_inputs
+
+    def plain(hidden, head):
+        logits = 6 * jnp.tanh(hidden @ head[:250].T / 6)
+        loss = optax.softmax_cross_entropy_with_integer_labels(logits, targets) * weights
+        z_loss = 0.1 * jax.scipy.special.logsumexp(logits, -1) ** 2 * weights
+        return 3 * (loss + z_loss).sum(), (loss.sum(), z_loss.sum())
+
+    def ours(hidden, head):
+        both = cross_entropy_and_z_loss(hidden, head, targets, weights, 250, "cpu", 6.0, z_weight=0.1)
+        return 3 * sum(both), both
+
+    results = (jax.jit(jax.grad(f, (0, 1), has_aux=True))(hidden, head) for f in (ours, plain))
+    assert_trees_close(*results, rtol=1e-5, atol=1e-4)
+
+
 def test_cross_entropy_of_bfloat16_inputs_keeps_float32_accuracy(head_inputs):
     hidden, head = (jnp.asarray(x, jnp.bfloat16) for x in head_inputs[:2])
     targets, weights = head_inputs[2:]
@@ -60,6 +80,8 @@ def test_padding_rows_of_the_vocabulary_get_no_probability():
 def test_cross_entropy_never_holds_all_logits():
     tokens, vocab = (8, 2048), 32768
     shapes = [((*tokens, 16), "float32"), ((vocab, 16), "float32"), (tokens, "int32"), (tokens, "float32")]
-    gradient = jax.jit(jax.grad(lambda *args: cross_entropy_sum(*args, vocab, "cpu"), (0, 1)))
+    gradient = jax.jit(
+        jax.grad(lambda *args: sum(cross_entropy_and_z_loss(*args, vocab, "cpu", z_weight=1e-4)), (0, 1))
+    )
     memory = gradient.lower(*(jax.ShapeDtypeStruct(*shape) for shape in shapes)).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 4 * 8 * 2048 * vocab / 10

@@ -10,7 +10,7 @@ from ...corpus.examples.conversations import unpack
 from ...corpus.tokens import Ids
 from ...models.context import TALLY, Auxiliary, Context
 from ...models.decoder import LanguageModel
-from ...models.kernels.cross_entropy import cross_entropy_sum
+from ...models.kernels.cross_entropy import cross_entropy_and_z_loss
 from .task import Batch, ExampleInfo, HostBatch, Loss, Task
 
 _MASKED, _RANDOM = 0.8, 0.1  # Of the tokens to predict. The rest stay as they are.
@@ -34,7 +34,7 @@ class Pretrain(Task):
         context = Context(batch["positions"], batch["segments"], keys, compute=self.compute)
         hidden, auxiliary = model(batch["tokens"], context)
         targets, weights = batch["targets"], batch["weights"]
-        total = cross_entropy_sum(
+        total, z_loss = cross_entropy_and_z_loss(
             hidden,
             model.head_weight,
             targets,
@@ -43,8 +43,10 @@ class Pretrain(Task):
             self.compute.platform,
             model.logit_cap,
             self.compute.wire_dtype(hidden.dtype),
+            self.config.task.z_loss,
         )
-        return Loss(total, weights.sum(), summed(auxiliary, weights))
+        metrics = summed(auxiliary, weights) | ({"z_loss": z_loss} if self.config.task.z_loss else {})
+        return Loss(total, weights.sum(), metrics)
 
 
 class SFT(Pretrain):
