@@ -1,7 +1,7 @@
 """What a checkpoint says about itself in `meshrun.json`. Reading it needs no JAX."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from ..common.errors import InputError
 from ..common.paths import Path
@@ -28,6 +28,8 @@ class CheckpointInfo:
     """What the steps that led here took."""
     provenance: dict[str, str]
     """Digests of the weights that the run began with, and of the user's code. Older checkpoints have none."""
+    weights: Literal["params", "ema"] = "params"
+    """The part of the state that is opened as the model. It is the reader's choice, and is not stored."""
 
     @property
     def path(self) -> Path:

@@ -100,7 +100,7 @@ class StreamedRun:
         if path not in self._arrays:
             info, like = self.info, self._held[path]
             self._arrays[path] = (
-                StoredArray(info.path, ("params", *path), like, info.checksums)
+                StoredArray(info.path, (info.weights, *path), like, info.checksums)
                 if path in self._trained
                 else StoredArray(
                     info.folder.checkpoint_path(FROZEN), path, like, frozen_record(info.folder)["checksums"]

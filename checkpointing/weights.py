@@ -30,8 +30,8 @@ from .info import CheckpointInfo, find_info
 
 
 def saved_params(info: CheckpointInfo, model: ShardedModel) -> Params:
-    like = {"params": stored_shapes(model.trained)}
-    return read_checked(info.path, info.checksums, like, Checksummer(model.layout))["params"]
+    like = {info.weights: stored_shapes(model.trained)}
+    return read_checked(info.path, info.checksums, like, Checksummer(model.layout))[info.weights]
 
 
 class RunWeights:

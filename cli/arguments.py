@@ -62,7 +62,12 @@ def config_of(args: argparse.Namespace) -> RunConfig:
 def add_model(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("words", nargs="*", default=[], metavar="key=value", help="overrides of its config")
+    add_ema(parser)
     add_cpu_devices(parser)
+
+
+def add_ema(parser: Parser) -> None:
+    parser.add_argument("--ema", action="store_true", help="use the run's moving average of its weights")
 
 
 def add_cpu_devices(parser: Parser) -> None:

@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> None:
     simulate_cpu_devices(args.cpu_devices)
     given = {key: value for key in ("tasks", *_OF_TASKS) if (value := getattr(args, key)) is not None}
     overrides = [*args.words, *(f"eval.{key}={json.dumps(value)}" for key, value in given.items())]
-    info, config, tokenizer = open_model(args.model, overrides)
+    info, config, tokenizer = open_model(args.model, overrides, args.ema)
     if config.eval.tasks:
         return _run_benchmarks(args, info, config, tokenizer)
     if given or args.confirm_run_unsafe_code:

@@ -11,7 +11,7 @@ from ..inference.exporting.destination import check_destination, filling
 from ..inference.exporting.lineage import lineage_of
 from ..inference.source import open_model
 from ..runtime.environment import configure_jax
-from .arguments import MODEL_HELP, Commands, add_command
+from .arguments import MODEL_HELP, Commands, add_command, add_ema
 
 
 def add_to(commands: Commands) -> None:
@@ -24,12 +24,13 @@ def add_to(commands: Commands) -> None:
         default="auto",
         help="by default the narrowest that changes no weight",
     )
+    add_ema(parser)
     parser.add_argument("--adapter", action="store_true", help="write LoRA's adapters for PEFT, not merged")
 
 
 def run(args: argparse.Namespace) -> None:
     """Write a model as a Hugging Face folder."""
-    (info, config, tokenizer), folder = open_model(args.model), as_path(args.folder)
+    (info, config, tokenizer), folder = open_model(args.model, ema=args.ema), as_path(args.folder)
     if isinstance(config.model, CustomConfig):
         raise InputError(f"Transformers does not know {config.model.family}. Open the checkpoint with Orbax.")
     if args.adapter and not (config.model.lora and config.model.init_from):

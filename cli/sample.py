@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
     """Print a model's continuation of each prompt."""
     simulate_cpu_devices(args.cpu_devices)
     sampling = Sampling(args.max_tokens, args.temperature, args.top_k, args.top_p, args.stop, args.seed)
-    unloaded, from_file = Unloaded(args.model, args.words), args.prompts is not None
+    unloaded, from_file = Unloaded(args.model, args.words, args.ema), args.prompts is not None
     reader = unloaded.reader
     prompts = (
         read_prompts(args.prompts, reader, args.chat)

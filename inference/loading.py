@@ -16,8 +16,10 @@ if TYPE_CHECKING:
 class Unloaded:
     """It can check prompts already."""
 
-    def __init__(self, model: str | os.PathLike[str], overrides: Sequence[str] = ()) -> None:
-        self._info, self.config, self.tokenizer = open_model(os.fspath(model), overrides)
+    def __init__(
+        self, model: str | os.PathLike[str], overrides: Sequence[str] = (), ema: bool = False
+    ) -> None:
+        self._info, self.config, self.tokenizer = open_model(os.fspath(model), overrides, ema)
         self.reader = Reader(self.config, self.tokenizer)
 
     def load(self) -> "Model":
@@ -31,9 +33,9 @@ class Unloaded:
 
 
 @library_call()
-def load(model: str | os.PathLike[str], overrides: Sequence[str] = ()) -> "Model":
-    """`model` is a run, `RUN/checkpoints/STEP`, or a Hugging Face folder or name."""
-    return Unloaded(model, overrides).load()
+def load(model: str | os.PathLike[str], overrides: Sequence[str] = (), *, ema: bool = False) -> "Model":
+    """`model` is a run, `RUN/checkpoints/STEP`, or a Hugging Face folder or name. `ema` takes a run's average."""
+    return Unloaded(model, overrides, ema).load()
 
 
 @library_call()

@@ -1,5 +1,6 @@
 """What `eval`, `sample` and `export` take for a model. Opening it needs no JAX."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from ..checkpointing.info import CheckpointInfo, find_info
@@ -15,10 +16,12 @@ from ..corpus.tokenizer.vocabulary import require_tokenizer
 
 
 def open_model(
-    name: str, overrides: Sequence[str] = ()
+    name: str, overrides: Sequence[str] = (), ema: bool = False
 ) -> tuple[CheckpointInfo | None, RunConfig, Tokenizer]:
     """A Hugging Face model has no checkpoint: it is the config's `model.init_from`."""
     if not run_behind(name):
+        if ema:
+            raise InputError(f"{name} is no run, so it has no average of its weights. Leave out --ema.")
         try:
             config = config_from({"model": {"init_from": name}}, overrides)
         except InputError as error:  # The user wrote no such key.
@@ -32,7 +35,7 @@ def open_model(
         ):
             require_tokenizer(config)
         return None, config, load_tokenizer(config.data)
-    info = find_info(name)
+    info = _averaged(find_info(name)) if ema else find_info(name)
     refuse_code_in(info.folder.path, info.config.to_dict())
     # The mesh and the step were chosen for the devices that trained the model, which may not be these.
     values = {
@@ -43,3 +46,11 @@ def open_model(
     if config.model != info.config.model or config.data.tokenizer != info.config.data.tokenizer:
         raise InputError("The model and its tokenizer come with the checkpoint. Drop their overrides.")
     return info, config, load_saved_tokenizer(info.folder.path)
+
+
+def _averaged(info: CheckpointInfo) -> CheckpointInfo:
+    if not info.config.optimizer.ema:
+        raise InputError(
+            f"{info.path} has no average of its weights. Leave out --ema, or train with optimizer.ema=0.999."
+        )
+    return dataclasses.replace(info, weights="ema")

@@ -49,7 +49,10 @@ def published(model: ShardedModel) -> Params:
 def serve(info: CheckpointInfo | None, config: RunConfig) -> tuple[ServedModel, Params]:
     """With its prepared weights. Those for a chip that computes in bfloat16 are never whole in 32 bits."""
     model = model_here(config)
-    if model.compute.dtype != jnp.bfloat16 or config.model.lora or isinstance(config.model, CustomConfig):
+    is_a_source = not (
+        config.model.lora or isinstance(config.model, CustomConfig) or (info and info.weights == "ema")
+    )
+    if model.compute.dtype != jnp.bfloat16 or not is_a_source:
         params, frozen = load_weights(info, model)
     else:
         source = f"{info.folder.path}/checkpoints/{info.step}" if info else config.model.init_from

@@ -27,7 +27,7 @@ from ..runtime.annotations import DATA, PAUSE
 from ..runtime.compile_cache import compiling_in_background, use_compile_cache
 from ..runtime.console import say
 from ..runtime.signals import Interrupts
-from ..sharding.placement import stored_shapes, to_stored
+from ..sharding.placement import shardings, stored_shapes, to_stored
 from .data.loader import TrainBatches
 from .evaluate import as_metrics, benchmark_metrics, evaluate
 from .loss_stats import LossStats
@@ -196,6 +196,11 @@ class Trainer:
             if self.corpus.eval:
                 result = evaluate(objective, *weights, self.corpus, self.watchdog.expect, self.batch_source)
                 found |= as_metrics(result)
+            if self.corpus.eval and self.state.ema:
+                # Laid out as the weights are, it needs no program of its own.
+                average = jax.device_put(self.state.ema, shardings(self.state.params)), self.frozen
+                result = evaluate(objective, *average, self.corpus, self.watchdog.expect, self.batch_source)
+                found["eval_ema_loss"] = result["loss"]
             try:
                 if self._benchmarks:
                     found |= benchmark_metrics(*self._benchmarks, *weights, self.watchdog.progress)
