@@ -1,4 +1,4 @@
-"""The page's Plotly figures. Plotly reads tags in names and labels, so users' text passes through `_plain`."""
+"""The page's Plotly figures. Plotly reads tags in names and labels, so users' text passes through `plain`."""
 
 import html
 import itertools
@@ -18,7 +18,7 @@ from .runs import Run
 from .speed import rows_by_setup
 from .target import Target
 
-_COLOURS = ("#2563eb", "#e08a00", "#059669", "#9333ea", "#0891b2", "#be5985", "#65751b", "#475569")
+COLOURS = ("#2563eb", "#e08a00", "#059669", "#9333ea", "#0891b2", "#be5985", "#65751b", "#475569")
 _DASHES = ("dot", "dashdot", "longdash")
 _RED, _INK, _GRID = "#dc2626", "#334155", "#e9edf2"
 _MARKS = {
@@ -50,7 +50,7 @@ _MOST_LARGE_MARKS = 10
 
 
 def colours_of(runs: Sequence[Run]) -> dict[Run, str]:
-    return dict(zip(runs, itertools.cycle(_COLOURS)))
+    return dict(zip(runs, itertools.cycle(COLOURS)))
 
 
 class Charts:
@@ -115,11 +115,11 @@ class Charts:
 
     def goodput(self) -> go.Figure:
         by_run = {run: run.goodput["seconds"] for run in self._runs if run.goodput}
-        figure, names = _figure(""), [_plain(run.name) for run in by_run]
+        figure, names = new_figure(""), [plain(run.name) for run in by_run]
         for part in dict.fromkeys(part for seconds in by_run.values() for part in seconds):
             shares = [seconds.get(part, 0) / (sum(seconds.values()) or 1) for seconds in by_run.values()]
             figure.add_bar(
-                x=shares, y=names, name=_plain(part), orientation="h", marker_color=_PARTS.get(part)
+                x=shares, y=names, name=plain(part), orientation="h", marker_color=_PARTS.get(part)
             )
         figure.update_layout(barmode="stack", height=70 + 34 * len(by_run), legend_traceorder="normal")
         figure.update_xaxes(range=[0, 1], tickformat=".0%", hoverformat=".1%")
@@ -133,7 +133,7 @@ class Charts:
         return {title: figure for title, figure in figures.items() if figure.data}
 
     def _smoothed(self, metric: str) -> go.Figure:
-        figure = _figure()
+        figure = new_figure()
         for run in self._runs:
             raw = run.curve(metric)
             self._line(figure, run, raw, opacity=0.3, showlegend=False, line_width=1)
@@ -141,18 +141,18 @@ class Charts:
             self._mark_incidents(figure, run, mean)
             skipped = run.steps[np.isnan(run.metrics["loss"] + run.metrics["grad_norm"])]
             steps = Curve(skipped, skipped).thinned().x
-            _mark(figure, "not finite", mean, steps, [_plain(f"{run.name}: not finite")] * len(steps))
+            _mark(figure, "not finite", mean, steps, [plain(f"{run.name}: not finite")] * len(steps))
         return figure
 
     def _of_metric(self, metric: str, dots: bool = False) -> go.Figure:
-        figure = _figure()
+        figure = new_figure()
         for run in self._runs:
             self._line(figure, run, curve := run.curve(metric), dots=dots, line_width=2 if dots else 1.4)
             self._mark_incidents(figure, run, curve)
         return figure
 
     def _loss_by(self, unit: str, spent: dict[Run, Array]) -> go.Figure:
-        figure = _figure(unit)
+        figure = new_figure(unit)
         for run, (steps, losses) in self._target.curves.items():
             known = np.isfinite(x := spent[run][run.rows_at(steps)])
             self._line(figure, run, Curve(x[known], losses[known]), dots=self._target.by_evaluation)
@@ -166,7 +166,7 @@ class Charts:
         if not len(curve.x):
             return
         x, y = curve.thinned()
-        name = _plain(run.name + suffix)
+        name = plain(run.name + suffix)
         mode = "lines+markers" if len(x) <= (100 if dots else 1) else "lines"
         colour = self._colours[run]
         figure.add_scatter(x=x, y=y, name=name, legendgroup=name, mode=mode, line_color=colour, **style)
@@ -188,7 +188,7 @@ def _labels(run: Run) -> dict[str, dict[int, str]]:
         texts += [f"and {len(group) - len(texts):,} more"] if len(group) > len(texts) else []
         lines = [run.name, *(line for text in texts for line in textwrap.wrap(text, 60))]
         for kind, step in {each.kind: each.step for each in group}.items():
-            labels[kind][step] = "<br>".join(map(_plain, lines))
+            labels[kind][step] = "<br>".join(map(plain, lines))
     return labels
 
 
@@ -211,7 +211,7 @@ def _mark(figure: go.Figure, kind: str, curve: Curve, steps: Array, labels: list
         )
 
 
-def _figure(unit: str = "step") -> go.Figure:
+def new_figure(unit: str = "step") -> go.Figure:
     axis = {"gridcolor": _GRID, "zeroline": False, "automargin": True, "exponentformat": "SI"}
     return go.Figure(
         layout={
@@ -228,5 +228,5 @@ def _figure(unit: str = "step") -> go.Figure:
     )
 
 
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
     return html.escape(text, quote=False)  # Plotly would show `&quot;` as it stands.

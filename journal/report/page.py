@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from importlib import resources
+from typing import Any
 
 import jinja2
 from plotly.offline import get_plotlyjs
@@ -16,13 +17,22 @@ from .runs import Run, read_runs
 from .target import choose_target
 
 
+def render_page(template: str, **values: Any) -> str:
+    """`template` is a file of this folder that extends `base.html`."""
+    environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(lambda name: (resources.files(__package__) / name).read_text("utf-8")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    return environment.get_template(template).render(plotly=get_plotlyjs(), **values)
+
+
 def render(runs: Sequence[Run], loss: float | None) -> str:
     target = choose_target(runs, loss)
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    template = environment.from_string((resources.files(__package__) / "page.html").read_text("utf-8"))
-    return template.render(
+    return render_page(
+        "page.html",
         runs=runs,
         target=target,
         loss_given=loss is not None,
@@ -31,7 +41,6 @@ def render(runs: Sequence[Run], loss: float | None) -> str:
         tables=tables,
         charts=Charts(runs, target),
         colours=colours_of(runs),
-        plotly=get_plotlyjs(),
     )
 
 
@@ -44,14 +53,17 @@ def write_report(folders: Sequence[str], out: str, loss: float | None = None) ->
         )
     if loss is not None and not math.isfinite(loss):
         raise InputError(f"--loss {loss} is not a loss that a run can reach. Give a number, such as 2.5.")
-    page = render(read_runs(folders), loss).encode(errors="replace")  # A folder's name need not be UTF-8.
+    write_page(path, render(read_runs(folders), loss))
+    return path
+
+
+def write_page(path: Path, page: str) -> None:
     try:
         if path.is_dir():
             raise IsADirectoryError("it is a folder")
         make_folder(path.parent)
-        write_atomically(path, [page])
+        write_atomically(path, [page.encode(errors="replace")])  # A folder's name need not be UTF-8.
     except Exception as error:  # The errors of gcsfs and google-auth share no narrower base.
         raise InputError(
             f"--out: cannot write {path} ({reason_of(error)}). Name a file in a writable folder."
         ) from error
-    return path
