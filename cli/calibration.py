@@ -33,9 +33,10 @@ def _doctor(path: str) -> tuple[str, Callable[[Chip], Chip]]:
 def _pilot(folder: RunFolder) -> tuple[str, Callable[[Chip], Chip]]:
     if not (starts := [event for event in folder.events() if event["event"] == "start"]):
         raise InputError(f"--calibrate: {folder.path} holds no run. Train a few steps there first.")
-    rows = [row for row in folder.metrics() if row.get("step_seconds")]
+    config = folder.config()
+    largest = config.data.largest_batch  # A plan is for that size of a schedule.
+    rows = [x for x in folder.metrics() if x.get("step_seconds") and x.get("batch_size", largest) == largest]
     start = next((each for each in reversed(starts) if rows and each["step"] < rows[-1]["step"]), starts[-1])
     # The first line's steps include warming up.
     seconds = [row["step_seconds"] for row in rows if row["step"] > start["step"]][1:]
-    config = folder.config()
     return start["device"], lambda chip: after_pilot(chip, config, start, seconds)

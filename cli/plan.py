@@ -86,7 +86,7 @@ def _tokens_of(config: RunConfig) -> int:
             f"--deadline and --budget need the run's tokens, and `plan` opens no data to count {config.run.length}. "
             "Add --tokens; `meshrun data prepare` prints the size of each source."
         )
-    return config.run.steps * config.data.tokens_per_step
+    return config.data.tokens_until(config.run.steps)
 
 
 def _answer(question: Question, chip: Chip, count: int, args: argparse.Namespace) -> Plan:

@@ -22,6 +22,7 @@ class Memory(NamedTuple):
     weights: float
     gradients: float
     optimizer: float
+    """With the average of the weights."""
     activations: float
     """With whatever else lives only during the step: gathered weights, and the loss's buffers."""
     teacher: float = 0
@@ -56,10 +57,16 @@ def optimizer_bytes(work: Work) -> float:
     return 4 * (_MOMENTS.get(name, _MOMENTS["adamw"]) * work.trained + left_to_adam)
 
 
+def average_bytes(work: Work) -> float:
+    """Of `optimizer.ema`, which is split like the optimiser's state but never offloaded."""
+    return 4 * work.trained if work.config.optimizer.ema else 0
+
+
 def memory_of(work: Work, choice: Choice) -> Memory:
     pipeline, mesh, lora = choice.pipeline, choice.mesh, work.model.lora
     share = (pipeline.slots / pipeline.layers if pipeline else 1) / choice.weight_shards
-    optimizer = optimizer_bytes(work) * share / (mesh.data if choice.shard_optimizer else 1)
+    state_share = share / (mesh.data if choice.shard_optimizer else 1)
+    optimizer = optimizer_bytes(work) * state_share
     # A stage that is gathered once is held whole along `fsdp`, and so are its gradients.
     held = share * (mesh.fsdp if pipeline and pipeline.gather_once else 1)
     staged = work.main if pipeline else work.stack
@@ -79,6 +86,7 @@ def memory_of(work: Work, choice: Choice) -> Memory:
         widest = total(work.main, lambda layer: layer.expert_weights or layer.dense_weights)
         largest = widest / (work.widenings + 1)
         optimizer = max(optimizer * min(2 * largest / work.parameters, 1) - activations, 0)
+    optimizer += average_bytes(work) * state_share
     teacher = _teacher(work.teacher, choice, activations) if work.teacher else 0
     sampling = _sampling(work, choice, gradients + activations) if work.config.task.on_policy else 0
     return Memory(weight_bytes(work) * share, gradients, optimizer, activations, teacher, sampling)

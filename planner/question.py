@@ -97,7 +97,7 @@ class Question:
             "tokens_per_s": plan["tokens_per_s_per_chip"] * cluster.chips,
             "layouts": layouts,
         }
-        plan |= totals_of(work, cluster, timing.seconds, self.tokens) if self.tokens else {}
+        plan |= totals_of(work, cluster, estimates[0], self.tokens) if self.tokens else {}
         for key in ("days", "cost_usd") if self.tokens else ():
             plan[f"{key}_range"] = plan[key] and _range(plan[key], efficiency.error)
         assumed = [*(_ASSUMED if cluster.domains > 1 else ()), *(_ASSUMED_FOR_TOTALS if self.tokens else ())]
@@ -108,6 +108,11 @@ class Question:
             )
         if is_plugin_name(name := work.config.optimizer.name):
             notes.append(f"The state of {name} is counted as AdamW's. `meshrun compile` sees its real size.")
+        if (data := work.config.data).largest_batch != data.common_batch:
+            notes.append(
+                f"Memory and speed are those of the largest batch, {data.largest_batch:,} rows. "
+                "Days and cost count each step at its own size."
+            )
         notes += _task_notes(work)
         saved = 1 - min(each.timing.seconds for each in estimates) / timing.seconds
         if saved >= 0.01 and any(each.rank < estimates[0].rank for each in estimates):
@@ -175,10 +180,11 @@ def _range(time: float, error: float) -> list[float]:
     return [time * (1 - error), time * (1 + error)]
 
 
-def _batch_for(work: Work, cluster: Cluster) -> int:
+def _batch_for(work: Work, cluster: Cluster) -> int | dict[int, int]:
     """The least above the config's that leaves only `tensor` to share a row."""
     shards = cluster.devices // math.gcd(cluster.devices, work.model.heads, 8)
-    return math.ceil(work.config.data.batch_size / shards) * shards
+    sizes = {at: math.ceil(size / shards) * shards for at, size in work.config.data.batch_schedule.items()}
+    return sizes if len({*sizes.values()}) > 1 else sizes[0]
 
 
 def _shortfall(chip: Chip, plans: list[Plan], deadline: float, most: int) -> str:

@@ -38,7 +38,7 @@ def serving(work: Work, trained_on: MeshConfig) -> Serving:
     mesh = trained_on.model_copy(update={"data": rest // fsdp, "fsdp": fsdp, "context": 1, "stage": 1})
 
     row = _cache_bytes(work, mesh, 2 ** math.ceil(math.log2(work.length)))
-    wanted = math.ceil(work.config.data.batch_size / mesh.batch_shards)
+    wanted = math.ceil(work.config.data.largest_batch / mesh.batch_shards)
     fitting = 2 ** int(math.log2(max(CACHE_SHARE * room / row, 1)))
     rows = min(2 ** math.ceil(math.log2(wanted)), fitting, _MOST_ROWS)
     return Serving(mesh, weights / fsdp, rows * row, rows, math.ceil(wanted / rows))
@@ -63,7 +63,7 @@ def sampling_seconds(work: Work, trained_on: MeshConfig, cluster: Cluster, effic
     waiting += cluster.gather_seconds(4 * work.layers * streams, spans["tensor"], 4 * work.layers)
     waiting += cluster.all_to_all_seconds(2 * copies * streams, spans["expert"], 2 * work.layers)
     # The samples of one prompt share its reading.
-    prefill = flops * (work.length - new) * config.stored_data.batch_size / cluster.devices / rate
+    prefill = flops * (work.length - new) * config.stored_data.largest_batch / cluster.devices / rate
     return served.rounds * new * (token + waiting / efficiency.links) + prefill
 
 

@@ -19,7 +19,7 @@ from .chips import Chip, find_chip
 from .cluster import AXES, Cluster, usual_clusters
 from .efficiency import fitted
 from .layouts import Choice, Work
-from .memory import MARGIN, Memory, capacity, memory_of, optimizer_bytes, weight_bytes
+from .memory import MARGIN, Memory, average_bytes, capacity, memory_of, optimizer_bytes, weight_bytes
 from .speed import Timing, timing_of
 
 _REMATS = ("none", "dots", "attention", "full")
@@ -53,7 +53,7 @@ def as_configured(work: Work, cluster: Cluster) -> Estimate:
 def pipeline_for(config: RunConfig, mesh: MeshConfig, chip: Chip | None) -> Pipeline | None:
     """On a device that the catalogue lacks, a stage's weights are taken to fit."""
     step = config.step
-    if not (pipeline := plan_pipeline(mesh, config.model.main_group.repeats, config.data.batch_size, step)):
+    if not (pipeline := plan_pipeline(mesh, config.model.main_group.repeats, config.data.common_batch, step)):
         return None
     if not (chip and chip.memory_gib) or isinstance(config.model, CustomConfig):
         return dataclasses.replace(
@@ -82,7 +82,7 @@ def best_layouts(work: Work, cluster: Cluster, least: StepConfig = _NOTHING_SAVE
 
 def fewest_chips(work: Work, chip: Chip) -> float:
     """That could hold the state alone."""
-    moments = 0 if work.config.step.offload_optimizer else optimizer_bytes(work)
+    moments = average_bytes(work) + (0 if work.config.step.offload_optimizer else optimizer_bytes(work))
     state = (
         weight_bytes(work) + 4 * work.trained + moments + (2 * work.teacher.parameters if work.teacher else 0)
     )
@@ -127,7 +127,7 @@ def layout_for_devices(config: RunConfig, kind: str, devices: int, domains: int)
 
 def meshes(work: Work, cluster: Cluster) -> Iterator[MeshConfig]:
     """Those that divide the model and the batch, without the ones that no estimate would favour."""
-    devices, batch = cluster.devices, work.config.data.batch_size
+    devices, batch = cluster.devices, work.config.data.common_batch
     workloads = [each.config.workload for each in (work, work.teacher) if each]
     largest = {
         "tensor": _WIDEST_TENSOR,
@@ -157,7 +157,7 @@ def meshes(work: Work, cluster: Cluster) -> Iterator[MeshConfig]:
 
 def _fitting(work: Work, cluster: Cluster, mesh: MeshConfig, least: StepConfig) -> Estimate | None:
     """With the fewest microbatches that fit. A pipeline chooses its own."""
-    rows, fewest = work.config.data.batch_size // mesh.batch_shards, least.microbatches
+    rows, fewest = work.config.data.common_batch // mesh.batch_shards, least.microbatches
     pipeline = _pipeline(mesh.stage, work.repeats, rows, fewest, work.config.step.interleave)
     if rows % fewest or (mesh.stage > 1 and not pipeline):
         return None

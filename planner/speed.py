@@ -9,7 +9,7 @@ from ..configs.step import EXPERT_BUFFER_SLACK
 from .cluster import Cluster
 from .efficiency import Efficiency
 from .layouts import Choice, Work, total
-from .memory import optimizer_bytes
+from .memory import average_bytes, optimizer_bytes
 from .sampling import sampling_seconds
 from .widths import ChunkedRule, Layer
 
@@ -165,8 +165,10 @@ def _memory_seconds(
     own = 1 / choice.weight_shards
     used = total(work.stack, choice.gathered_weights) / choice.mesh.stage
     weights = choice.parts * (passes * work.bytes * used + 2 * 4 * work.trained * own)
-    state = optimizer_bytes(work) * own / (choice.mesh.data if choice.shard_optimizer else 1)
-    moved = activations * work.tokens / cluster.devices + weights + 2 * (state + 6 * work.trained * own)
+    state_share = own / (choice.mesh.data if choice.shard_optimizer else 1)
+    state, average = optimizer_bytes(work) * state_share, average_bytes(work) * state_share
+    updated = state + average + 6 * work.trained * own
+    moved = activations * work.tokens / cluster.devices + weights + 2 * updated
     inputs = work.tokens * work.layers * work.stream * work.bytes / cluster.devices
     offloaded = 2 * state if step.offload_optimizer else 0
     if choice.remat == "offload":

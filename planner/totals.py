@@ -3,19 +3,23 @@
 import math
 from typing import Any
 
+from ..configs.data import Stretch
 from .chips import Chip
 from .cluster import Cluster
+from .efficiency import fitted
 from .layouts import Work
-from .memory import optimizer_bytes
+from .memory import average_bytes, optimizer_bytes
+from .search import Estimate
+from .speed import timing_of
 
 # Small jobs end for reasons other than their chips: preemption, a closed laptop.
 _LONGEST = 24 * 3600
 DAY, _HOURS_A_YEAR, _OWNED_YEARS = 86_400, 8_760, (3, 4, 5)
 
 
-def totals_of(work: Work, cluster: Cluster, step_seconds: float, tokens: float) -> dict[str, Any]:
-    chip, chips = cluster.chip, cluster.chips
-    checkpoint = 4 * work.trained + optimizer_bytes(work)
+def totals_of(work: Work, cluster: Cluster, estimate: Estimate, tokens: float) -> dict[str, Any]:
+    chip, chips, step_seconds = cluster.chip, cluster.chips, estimate.timing.seconds
+    checkpoint = 4 * work.trained + optimizer_bytes(work) + average_bytes(work)
     blocked, writing = (
         checkpoint / chips / rate for rate in (1e9 * chip.host_gb_per_s, 1e6 * chip.storage_mb_per_s)
     )
@@ -25,8 +29,8 @@ def totals_of(work: Work, cluster: Cluster, step_seconds: float, tokens: float) 
     lost = (interval / 2 + writing + chip.restart_seconds) / between_failures
     goodput = 1 / ((1 + blocked / interval) * (1 + lost))
 
-    batch = work.config.data.tokens_per_step
-    seconds = math.ceil(tokens / batch) * step_seconds / goodput
+    stretches = work.config.data.stretches(0, work.config.data.steps_for(math.ceil(tokens)))
+    seconds = sum((x.stop - x.start) * _step_seconds(work, cluster, estimate, x) for x in stretches) / goodput
     chip_hours = chips * seconds / 3600
     cost = None if chip.usd_per_hour is None else chip_hours * chip.usd_per_hour
     energy = chip.watts and chip_hours * chip.watts * chip.power_overhead / 1e6
@@ -50,11 +54,31 @@ def totals_of(work: Work, cluster: Cluster, step_seconds: float, tokens: float) 
     }
 
 
+def tokens_within(work: Work, cluster: Cluster, estimate: Estimate, seconds: float) -> int:
+    """Of the whole steps that so much wall time allows."""
+    seconds, tokens = seconds * totals_of(work, cluster, estimate, 1)["goodput"], 0
+    for stretch in work.config.data.stretches():
+        each, length = _step_seconds(work, cluster, estimate, stretch), stretch.stop - stretch.start
+        steps = int(min(seconds / each, length))
+        seconds, tokens = seconds - steps * each, tokens + steps * stretch.tokens_per_step
+        if steps < length:
+            break
+    return tokens
+
+
+def _step_seconds(work: Work, cluster: Cluster, estimate: Estimate, stretch: Stretch) -> float:
+    """The estimate is for a schedule's largest batch, and its layout serves the others too."""
+    if stretch.tokens_per_step == work.config.data.tokens_per_step:
+        return estimate.timing.seconds
+    config = work.config.with_keys("data", batch_size=stretch.batch_size, seq_len=stretch.seq_len)
+    return timing_of(Work(config, work.chip), estimate.choice, cluster, fitted()).seconds
+
+
 def _stored_bytes(work: Work) -> float:
     """Of a batch."""
     model: Any = work.model
     if model.fixed_length:
-        return work.config.data.batch_size * model.image_size**2 * model.channels
+        return work.config.data.largest_batch * model.image_size**2 * model.channels
     return work.tokens * (2 if model.vocab <= 2**16 and work.config.task.name in ("pretrain", "mlm") else 4)
 
 
