@@ -10,7 +10,7 @@ from typing import Any, Protocol, Self
 from jax.profiler import TraceAnnotation
 from jaxtyping import Array, Int
 
-from ..common.errors import InputError, RunError
+from ..common.errors import Diverged, InputError, RunError
 from ..configs.data import Ranges
 from ..configs.schema import RunConfig
 from ..corpus.sources import Corpus
@@ -158,7 +158,7 @@ class CheckpointManager[S: State]:
             self._rollbacks_and_kept(anomaly.step) if hosts.is_leader() else (0, [])
         )
         if recent >= recovery.max_rollbacks:
-            raise RunError(
+            raise (RunError if isinstance(anomaly, SilentDataCorruption) else Diverged)(
                 f"{cause} Giving up after {recent} rollbacks (recovery.max_rollbacks). "
                 f"{anomaly.advice}; the run resumes from its last checkpoint."
             )

@@ -10,7 +10,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import jax
 from jaxtyping import PyTree
 
-from ..common.errors import RunError
+from ..common.errors import Diverged, RunError
 from ..configs.run import seconds_in
 from ..journal import Journal
 from ..journal.faults import without_secrets
@@ -155,7 +155,7 @@ class AsyncWriter:
                 self.tier.prune(step)
         hosts.barrier("settled")
         if not checksums.finite:
-            raise RunError(
+            raise Diverged(
                 f"The weights are no longer finite at step {step}, so they were not saved. "
                 "Lower optimizer.lr; the run resumes from its last checkpoint."
             )

@@ -24,6 +24,14 @@ class RunError(Explained, RuntimeError):
     """The run cannot go on, for a reason that the message explains better than a traceback would."""
 
 
+class Diverged(RunError):
+    """Another start would only do the same again."""
+
+
+class OutOfMemory(InputError):
+    """The config does not fit on the devices."""
+
+
 def reason_of(error: Exception) -> str:
     """On one line, and without the number and path that an OSError adds."""
     return getattr(error, "strerror", None) or " ".join(str(error).split())

@@ -36,18 +36,18 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 Text = Annotated[str, Field(min_length=1)]
 
 
-def _typed(value: Any) -> Any:
+def typed(value: Any) -> Any:
     """A config's scalars are text until a schema types them, and a user's options have none."""
     if isinstance(value, dict):
-        return {key: _typed(item) for key, item in value.items()}
+        return {key: typed(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_typed(item) for item in value]
+        return [typed(item) for item in value]
     with contextlib.suppress(ValueError, TypeError):
         return json.loads(value)
     return value
 
 
-Options = Annotated[dict[str, Any], BeforeValidator(_typed)]
+Options = Annotated[dict[str, Any], BeforeValidator(typed)]
 
 # The default of a key that a validator fills in, so that its type need not admit None.
 DERIVED: Any = None

@@ -55,11 +55,11 @@ def record_start(
 ) -> None:
     """On the leader, once the state of that step is restored. With nothing left to train, it changes nothing."""
     resuming = origin and origin.folder.path == folder.path
-    changes = _changed_keys(origin.config, config) if origin else {}
+    changes = changed_keys(origin.config, config) if origin else {}
     # The checkpoint knows nothing of a later start, or a rollback. config.yaml does, but may have been edited.
     if resuming:
         changes.pop("data.skip_batches", None)
-        changes |= _changed_keys(folder.config(), config)
+        changes |= changed_keys(folder.config(), config)
     shown = ", ".join(
         f"{key} from {old!s:.{_MOST_SHOWN}} to {new!s:.{_MOST_SHOWN}}" for key, (old, new) in changes.items()
     )
@@ -78,7 +78,7 @@ def record_start(
         say(f"The code of {', '.join(edited)} has changed since step {step} was saved.")
 
 
-def _changed_keys(before: RunConfig, after: RunConfig) -> dict[str, tuple[Any, Any]]:
+def changed_keys(before: RunConfig, after: RunConfig) -> dict[str, tuple[Any, Any]]:
     old, new = (each.to_keys() | {"mesh": str(each.mesh)} for each in (before, after))
     keys = (key for key in old | new if not key.startswith(("mesh.", "run.dir", "run.branch_from")))
     return {key: (old.get(key), new.get(key)) for key in keys if old.get(key) != new.get(key)}
