@@ -2,14 +2,16 @@
 
 import contextlib
 import itertools
+import math
 import os
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
-from pydantic import field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from ..common.errors import InputError
 from ..common.paths import as_path
 from ..common.plugins import check_choice, is_plugin_name
+from .run import MOST_STEPS
 from .section import Count, NonNegative, Section, Size, Text
 
 SYNTHETIC = "synthetic"
@@ -18,6 +20,23 @@ TOKEN_FORMATS = ("uint16", "uint32", "npy", "megatron")
 FORMATS = ("text", "jsonl", "json", "csv", "tsv", "parquet", "arrow", "arrayrecord", *TOKEN_FORMATS)
 
 type Ranges = tuple[tuple[int, int], ...]
+
+
+class Stretch(NamedTuple):
+    """Steps in a row whose batches have one shape: from `start` steps done until `stop` are."""
+
+    start: Count
+    stop: Size
+    batch_size: Size
+    seq_len: Size
+
+    @property
+    def rows(self) -> int:
+        return (self.stop - self.start) * self.batch_size
+
+    @property
+    def tokens_per_step(self) -> int:
+        return self.batch_size * self.seq_len
 
 
 class Source(Section):
@@ -90,12 +109,25 @@ class DataConfig(Section):
     """A Jinja file, in place of the tokenizer's own chat template."""
     seq_len: Size = 256
     """Tokens in a row."""
-    batch_size: Size = 8
-    """Rows in a step, over all devices."""
+    batch_size: Size | dict[Count, Size] = 8
+    """Rows in a step, over all devices. `{0: 8, 1000: 16}` [changes the size](training.md#a-batch-that-grows) once
+    1,000 steps are done."""
     cache: Text | None = None
     """The folder for tokenised text, local, `gs://` or `s3://`. Defaults to `meshrun/tokens` in the user's cache."""
     skip_batches: tuple[tuple[Size, Size], ...] = ()
     """Ranges `[first, last]` of batches to leave out, counted from 1 as if none were. Rollbacks add to it."""
+    before_branch: tuple[Stretch, ...] = Field(default=(), exclude_if=lambda stretches: not stretches)
+    """meshrun fills it in, for a [branch](training.md#branching) that changes `batch_size` or `seq_len`: the parent's
+    steps, as `[start, stop, batch_size, seq_len]`."""
+
+    @field_validator("batch_size")
+    @classmethod
+    def _from_the_start(cls, sizes: int | dict[int, int]) -> int | dict[int, int]:
+        if isinstance(sizes, int):
+            return sizes
+        if 0 not in sizes:
+            raise ValueError("a schedule needs a size from step 0. Write it whole, as in {0: 8, 1000: 16}")
+        return dict(sorted(sizes.items())) if len({*sizes.values()}) > 1 else sizes[0]
 
     @field_validator("skip_batches")
     @classmethod
@@ -153,8 +185,65 @@ class DataConfig(Section):
         return self.eval if isinstance(self.eval, float) else 0.0
 
     @property
+    def batch_schedule(self) -> dict[int, int]:
+        """`batch_size`, by the steps done when each size starts."""
+        return self.batch_size if isinstance(self.batch_size, dict) else {0: self.batch_size}
+
+    @property
+    def largest_batch(self) -> int:
+        return max(self.batch_schedule.values())
+
+    @property
+    def common_batch(self) -> int:
+        """What divides this divides every size."""
+        return math.gcd(*self.batch_schedule.values())
+
+    @property
     def tokens_per_step(self) -> int:
-        return self.batch_size * self.seq_len
+        """Of the largest batch."""
+        return self.largest_batch * self.seq_len
+
+    def stretches(self, start: int = 0, stop: int = MOST_STEPS) -> list[Stretch]:
+        """The shapes of the batches from `start` steps done until `stop` are, a branch's parent's included."""
+        sizes, branch = self.batch_schedule, self.before_branch[-1].stop if self.before_branch else 0
+        ends = [*sizes, stop][1:]
+        own = (
+            Stretch(max(at, branch), end, sizes[at], self.seq_len)
+            for at, end in zip(sizes, ends, strict=True)
+        )
+        found: list[Stretch] = []
+        for each in (*self.before_branch, *own):
+            first, last = max(each.start, start), min(each.stop, stop)
+            if first < last:
+                first = found.pop().start if found and found[-1][2:] == each[2:] else first
+                found.append(each._replace(start=first, stop=last))
+        return found
+
+    def batch_size_at(self, step: int) -> int:
+        """Counted from 1."""
+        return self.stretches(step - 1, step)[0].batch_size
+
+    def rows_until(self, step: int) -> int:
+        """Those that steps 1 to `step` train on."""
+        return sum(each.rows for each in self.stretches(0, step))
+
+    def tokens_until(self, step: int) -> int:
+        return sum(each.rows * each.seq_len for each in self.stretches(0, step))
+
+    def steps_for(self, tokens: int) -> int:
+        """The fewest that train on so many."""
+        stretches = self.stretches()
+        for each in stretches[:-1]:
+            if tokens <= each.rows * each.seq_len:
+                return each.start - (-tokens // each.tokens_per_step)
+            tokens -= each.rows * each.seq_len
+        return stretches[-1].start - (-tokens // stretches[-1].tokens_per_step)
+
+    def jumps(self) -> list[int]:
+        """The steps done at which the loss has a reason to rise: other sources, another length, or more noise."""
+        shapes = itertools.pairwise(self.stretches())
+        harder = (b.start for a, b in shapes if b.batch_size < a.batch_size or b.seq_len != a.seq_len)
+        return sorted({*harder, *(start for start, _ in self.phases())})
 
     def phases(self) -> list[tuple[int, tuple[float, ...]]]:
         """Each stretch of constant weights: the steps done when it starts, and a weight for each source."""
@@ -169,6 +258,27 @@ class DataConfig(Section):
             if first <= step:
                 step += last - first + 1
         return step
+
+    def first_row(self, step: int) -> int:
+        """Of that step's batch. One that is left out has the size of the step that would have met it."""
+        row, skipped = self.rows_until(step - 1), 0
+        for first, last in self.skipped_until(step):
+            row += (last - first + 1) * self.batch_size_at(first - skipped)
+            skipped += last - first + 1
+        return row
+
+    def batches_of(self, first: int, last: int) -> tuple[int, int]:
+        """The range for `skip_batches` that leaves out the rows of these steps."""
+        rows = self.first_row(last) + self.batch_size_at(last) - self.first_row(first)
+        return self.batch_at(first), self.batch_at(first) - (-rows // self.batch_size_at(first)) - 1
+
+    def in_groups_of(self, rows: int) -> Self:
+        """With every batch size counting such groups."""
+        sizes = {start: size // rows for start, size in self.batch_schedule.items()}
+        before = tuple(each._replace(batch_size=each.batch_size // rows) for each in self.before_branch)
+        return self.model_copy(
+            update={"batch_size": sizes if len(sizes) > 1 else sizes[0], "before_branch": before}
+        )
 
     def skipped_until(self, step: int) -> Ranges:
         return tuple(each for each in self.skip_batches if each[0] < self.batch_at(step))

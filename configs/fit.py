@@ -30,15 +30,17 @@ class Workload:
     def obstacle(self, mesh: MeshConfig) -> str | None:
         if obstacle := next(filter(None, (self.axis_obstacle(*axis) for axis in mesh)), None):
             return obstacle
-        batch, step = self.data.batch_size, self.step
+        data, step = self.data, self.step
         parts = mesh.batch_shards * step.microbatches
-        if extra := batch % parts:
-            return (
-                f"data.batch_size={batch} does not split into {parts} equal parts (mesh={mesh} makes "
-                f"{mesh.batch_shards} shards, times step.microbatches={step.microbatches}). "
-                f"Use a multiple of {parts}, such as {batch - extra + parts}, or change the mesh."
-            )
-        if mesh.stage > 1 and not plan_pipeline(mesh, self.model.main_group.repeats, batch, step):
+        for start, batch in data.batch_schedule.items():
+            if extra := batch % parts:
+                since = f", from step {start}," if isinstance(data.batch_size, dict) else ""
+                return (
+                    f"data.batch_size={batch}{since} does not split into {parts} equal parts (mesh={mesh} makes "
+                    f"{mesh.batch_shards} shards, times step.microbatches={step.microbatches}). "
+                    f"Use a multiple of {parts}, such as {batch - extra + parts}, or change the mesh."
+                )
+        if mesh.stage > 1 and not plan_pipeline(mesh, self.model.main_group.repeats, data.common_batch, step):
             return (
                 f"step.interleave={step.interleave} needs step.microbatches to be a multiple of "
                 f"mesh.stage={mesh.stage}. Change either, or set step.interleave=null."

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Self
 
-from pydantic import Field, ValidatorFunctionWrapHandler, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidatorFunctionWrapHandler, field_validator, model_validator
 
 from .section import Count, NonNegative, Positive, Section, Size, Text
 
@@ -29,6 +29,17 @@ def quantity_in(text: str, units: Mapping[str, float]) -> float | None:
     return value if 1 <= value <= 1e20 else None
 
 
+def _tokens_in(value: Any) -> int | None:
+    if value is None:
+        return None
+    if not (amount := quantity_in(str(value), AMOUNTS)):
+        raise ValueError(f"{value!r} is not a number of tokens. Write it as 300M, 10B, 1.5T or 1e9")
+    return round(amount)
+
+
+Amount = Annotated[int | None, BeforeValidator(_tokens_in)]
+
+
 class RunSection(Section):
     """Where the run lives and how long it goes on."""
 
@@ -41,20 +52,11 @@ class RunSection(Section):
     [derived](training.md#the-length-of-a-run)."""
     epochs: Positive | None = None
     """In place of `steps`: passes over the training rows, such as 3 or 0.5."""
-    tokens: int | None = None
+    tokens: Amount = None
     """In place of `steps`: tokens in all, such as `300M`, `10B`, `1.5T` or `1e9`."""
     branch_from: Text | None = None
     """`RUN/checkpoints/STEP`, or `RUN` for its newest. A new run starts at that step, with its weights,
     optimiser state and position in the data."""
-
-    @field_validator("tokens", mode="before")
-    @classmethod
-    def _amount(cls, value: Any) -> int | None:
-        if value is None:
-            return None
-        if not (amount := quantity_in(str(value), AMOUNTS)):
-            raise ValueError(f"{value!r} is not a number of tokens. Write it as 300M, 10B, 1.5T or 1e9")
-        return round(amount)
 
     @field_validator("steps", mode="wrap")
     @classmethod
@@ -138,7 +140,9 @@ class EvalConfig(Section):
     every: Size = 500
     """Steps between evaluations. The last step is always evaluated."""
     batches: Size | None = None
-    """At most this many batches of each set; null takes all of it."""
+    """At most this many batches of each set, of the first step's size; null takes all of it."""
+    tokens: Amount = None
+    """At most this many tokens of each set, such as `1M`: the same ones whatever the batch size."""
     tasks: tuple[Text, ...] = ()
     """Tasks, groups or tags of lm-evaluation-harness, such as `[hellaswag, gsm8k]`. Needs the `eval` extra."""
     include_path: Text | None = None
@@ -167,6 +171,8 @@ class LogConfig(Section):
 
     every: Size = 10
     """Steps between lines of `metrics.jsonl`. A line is written while the next step runs."""
+    norms: bool = False
+    """Also logs the [norms](debugging.md#norms-by-layer) of each layer's weights, gradients and updates."""
     tensorboard: bool = False
     """Also writes the metrics to `tensorboard/` in the run folder. Needs the `tensorboard` extra."""
     wandb: Text | None = None

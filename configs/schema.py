@@ -72,11 +72,12 @@ class RunConfig(Section):
                 f"task.name={task.name} samples from the model, which model.family={self.model.family} cannot do. "
                 "Use a decoder's family, or subclass one"
             )
-        if task.on_policy and (extra := data.batch_size % task.samples):
-            raise ValueError(
-                f"data.batch_size={data.batch_size} counts completions, task.samples={task.samples} for each prompt. "
-                f"Use a multiple of that, such as {data.batch_size - extra + task.samples}"
-            )
+        for size in data.batch_schedule.values() if task.on_policy else ():
+            if extra := size % task.samples:
+                raise ValueError(
+                    f"data.batch_size={size} counts completions, task.samples={task.samples} for each prompt. "
+                    f"Use a multiple of that, such as {size - extra + task.samples}"
+                )
         if task.on_policy and not 0 < self.completion_tokens < data.seq_len:
             raise ValueError(
                 f"task.max_tokens={self.completion_tokens} leaves no room for a prompt in data.seq_len={data.seq_len}. "
@@ -90,8 +91,13 @@ class RunConfig(Section):
     @property
     def stored_data(self) -> DataConfig:
         """`data`, with the number of stored rows that a step reads as its batch size."""
-        samples = self.task.samples if self.task.on_policy else 1
-        return self.data.model_copy(update={"batch_size": self.data.batch_size // samples})
+        return self.data.in_groups_of(self.task.samples) if self.task.on_policy else self.data
+
+    @property
+    def eval_tokens(self) -> int | None:
+        """The most of each set. `eval.batches` are like the first step's, so that a branch evaluates the same."""
+        in_batches = (self.eval.batches or 0) * self.stored_data.stretches()[0].tokens_per_step
+        return min(filter(None, (self.eval.tokens, in_batches)), default=None)
 
     def _fit_length(self) -> None:
         """Epochs need the data, so they leave `run.steps` null until that is opened."""
@@ -101,11 +107,8 @@ class RunConfig(Section):
                 f"{run.length} cannot be counted, as `{SYNTHETIC}` in data.train has no end. "
                 "Set run.steps or run.tokens instead"
             )
-        if run.tokens and not run.steps and (steps := self.steps_for(run.tokens)) <= MOST_STEPS:
+        if run.tokens and not run.steps and (steps := self.data.steps_for(run.tokens)) <= MOST_STEPS:
             object.__setattr__(self, "run", run.model_copy(update={"steps": steps}))
-
-    def steps_for(self, tokens: int) -> int:
-        return -(-tokens // self.data.tokens_per_step)
 
     def _fit_task(self) -> None:
         name, tasks = self.task.name or self.model.tasks[0], self.model.tasks

@@ -17,7 +17,7 @@ from .scans import characters, labels, sample_texts
 from .tokenizer import ByteTokenizer, CharTokenizer, Tokenizer
 from .tokenizer.files import find_tokenizer
 from .tokenizer.vocabulary import fitting_tokenizer
-from .tokens import EveryNth, Excerpt, Synthetic, Tokens
+from .tokens import EveryNth, Excerpt, Synthetic, Tokens, digest_of
 
 SYNTHETIC_TRAIN_TOKENS = 1 << 40
 SYNTHETIC_EVAL_BATCHES = 4
@@ -33,6 +33,21 @@ class Corpus:
     width: int = 0
     """Of a stored row. With 0, each source is one stream of documents."""
     notes: tuple[str, ...] = ()
+    packed: bool = True
+    """Whether `data.seq_len` decides what shares a row. Otherwise each is one record."""
+
+    def evaluated(self, name: str, config: RunConfig) -> int:
+        """How many of a set's ids, from its start, evaluation reads."""
+        most, whole = config.eval_tokens, len(self.eval[name])
+        if not most:
+            return whole
+        # A stream's last token is only a target.
+        return min(whole, -(-most // config.data.seq_len) * self.width if self.width else most + 1)
+
+    def eval_digests(self, config: RunConfig) -> dict[str, str]:
+        return {
+            name: digest_of(each.digest, self.evaluated(name, config)) for name, each in self.eval.items()
+        }
 
 
 @dataclass(frozen=True)
@@ -126,7 +141,7 @@ class _Sources:
         needed: Sequence[str],
         seen: Mapping[str, str] | None = None,
     ) -> None:
-        self._data, kind = config.data, examples_class(config)
+        self._data, self._eval_tokens, kind = config.data, config.eval.tokens, examples_class(config)
         self.texts = {key: _texts(config.data, key, kind) for key in needed}
         self.tokenizer = fitting_tokenizer(
             config, tokenizer, lambda: load_tokenizer(config.data), has_text=any(self.texts.values())
@@ -159,7 +174,8 @@ class _Sources:
             tokenizer = copy.copy(tokenizer)
             tokenizer.eos_id = -1
         notes = dict.fromkeys([*notes, *self._reports.values()])
-        return Corpus(tokenizer, self._vocab_size, train, evaluation, self.width, (*notes,))
+        packed = not self.examples or self.examples.packs
+        return Corpus(tokenizer, self._vocab_size, train, evaluation, self.width, (*notes,), packed)
 
     def stored(self, text: OpenSource, shard: tuple[int, int] = (0, 1)) -> Stored | list[bool]:
         if text not in self._opened:
@@ -187,7 +203,8 @@ class _Sources:
         return sets
 
     def eval(self) -> dict[str, Tokens]:
-        data, length = self._data, SYNTHETIC_EVAL_BATCHES * self._data.tokens_per_step + 1
+        data = self._data
+        length = (self._eval_tokens or SYNTHETIC_EVAL_BATCHES * data.stretches()[0].tokens_per_step) + 1
         key, sources = ("train", data.train_sources) if data.held_out else ("eval", data.eval_sources)
         sets = {source.label: self._open(key, source.label, True, length) for source in sources}
         for label, tokens in sets.items():

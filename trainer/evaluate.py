@@ -20,6 +20,7 @@ from .data.source import BatchSource
 from .objective import TEXT_BYTES, Objective
 from .rollouts.source import make_batch_source
 from .tasks import SFT, Distill, HostBatch, Loss, Pretrain, Task
+from .tasks.metrics import is_metric, on_the_host
 from .text_bytes import TextBytes, text_bytes
 
 
@@ -32,11 +33,11 @@ def evaluate(
     batch_source: BatchSource | None = None,
 ) -> dict[str, Any]:
     """`loss`, `tokens`, `bits_per_byte` and the task's own figures, over all sets and under `sets` for each."""
-    config, texts, sets = objective.model.config, _texts(objective.task, corpus), {}
+    texts, sets = _texts(objective.task, corpus), {}
     batches_of = (batch_source or make_batch_source(objective, corpus.tokenizer)).batches
     for name in corpus.eval:
         source, losses = EvalBatches(objective.task, corpus, name), []
-        read, shapes, numbers = source.read, objective.batch_shapes, range(len(source))[: config.eval.batches]
+        read, shapes, numbers = source.read, objective.batch_shapes, range(len(source))
         if name in texts and (sizes := text_bytes(corpus.tokenizer)):
             read, shapes = _counting(sizes, source), shapes | {TEXT_BYTES: shapes["weights"]}
         with contextlib.closing(
@@ -105,9 +106,10 @@ def _summary(losses: list[Loss]) -> dict[str, Any]:
     losses = [
         each._replace(metrics={k: v for k, v in each.metrics.items() if k != TEXT_BYTES}) for each in losses
     ]
-    total, weight, metrics = jax.tree.map(lambda *each: np.sum(each, 0, np.float64), *losses)
-    sums = {"loss": total} | {name: value for name, value in metrics.items() if not value.ndim}
+    total, weight, metrics = on_the_host(*losses)
+    sums = {"loss": total} | {name: value for name, value in metrics.items() if not is_metric(value) and not value.ndim}
     means = {name: float(value / weight) if weight else math.nan for name, value in sums.items()}
+    means |= {name: value.result() for name, value in metrics.items() if is_metric(value)}
     if size > 0:  # It is NaN if one of the sets is no text.
         means["bits_per_byte"] = float(total / size / math.log(2))
     return means | {"tokens": round(weight)}

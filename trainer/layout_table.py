@@ -29,7 +29,7 @@ def layout(config: RunConfig, devices: int) -> Table:
     from ..sharding.placement import live_shapes, place_tree
 
     definition, rows = ModelDef(config.model), []
-    pipeline = plan_pipeline(sizes, config.model.main_group.repeats, config.data.batch_size, config.step)
+    pipeline = plan_pipeline(sizes, config.model.main_group.repeats, config.data.common_batch, config.step)
     axes, shapes = flat(definition.axes), flat(definition.shapes)
     placements = place_tree(definition.shapes, definition.axes, Layout.abstract(sizes), pipeline)
     for path, weight in flat(live_shapes(placements)).items():

@@ -66,7 +66,7 @@ def _steps(config: RunConfig, corpus: Corpus, first: int) -> int:
     """Skipped batches play no part, or a rollback would move the end of a run that is under way."""
     run, data = config.run, config.stored_data
     if not run.epochs:
-        return config.steps_for(run.tokens) if run.tokens else run.steps
+        return config.data.steps_for(run.tokens) if run.tokens else run.steps
     # As a float, 1.1 epochs of 80 rows would be a little over 88 rows, and so a step more.
     epochs, rows, drawn, steps = Fraction(str(run.epochs)), _rows(data, corpus), set(), 0
     for start, _, weights in _phases(data, first, MOST_STEPS):

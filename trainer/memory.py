@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import jax
 from jaxtyping import PyTree
 
-from ..common.errors import InputError
+from ..common.errors import OutOfMemory
 from ..models.sharded import ShardedModel
 from ..planner.memory import GIB
 from ..sharding.placement import in_host_memory
@@ -78,11 +78,11 @@ def explaining_shortage(step: TrainStep) -> Iterator[None]:
         if not is_out_of_memory(error):
             raise
         if re.search("(?i)pinned|host memory|_host_bfc", str(error)):
-            raise InputError(
+            raise OutOfMemory(
                 f"Out of pinned host memory ({error!s:.200}). Offloading, and a pipeline's saves, need it. Use more "
                 "hosts, or raise XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB if you have set it."
             ) from error
-        raise InputError(f"Out of memory. {explain_shortage(step, bytes_wanted(error))}") from error
+        raise OutOfMemory(f"Out of memory. {explain_shortage(step, bytes_wanted(error))}") from error
 
 
 def _state_remedies(model: ShardedModel) -> Iterator[str]:
@@ -103,7 +103,7 @@ def _state_remedies(model: ShardedModel) -> Iterator[str]:
 
 def _activation_remedies(model: ShardedModel) -> Iterator[str]:
     step, sizes = model.config.step, model.layout.sizes
-    rows = model.config.data.batch_size // (sizes.batch_shards * step.microbatches)
+    rows = model.config.data.common_batch // (sizes.batch_shards * step.microbatches)
     if step.remat != "offload":
         yield f"step.remat={'offload' if step.remat == 'full' else 'full'}"
     if model.compute.pipeline and model.compute.pipeline.gather_once and sizes.fsdp > 1:

@@ -36,6 +36,8 @@ class Examples(ABC):
     """How a task's records are stored: as rows of `width` whole numbers. A row of zeros is padding."""
 
     dtype: type[np.unsignedinteger] = np.uint32
+    packs = False
+    """Whether `rows` puts several examples in one."""
 
     def __init__(self, config: RunConfig, tokenizer: Tokenizer) -> None:
         self.config, self.tokenizer = config, tokenizer

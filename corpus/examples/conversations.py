@@ -34,6 +34,8 @@ _RULES = 3
 class Conversations(Examples):
     """Messages, an instruction and its output, or a prompt and its completion. Rows split no example."""
 
+    packs = True
+
     def __init__(self, config: RunConfig, tokenizer: Tokenizer) -> None:
         super().__init__(config, tokenizer)
         if file := config.data.chat_template:

@@ -25,6 +25,8 @@ _SAME = "no difference between 'chosen' and 'rejected'"
 class Preferences(Conversations):
     """A row is the prompt with `chosen`, then the prompt with `rejected`."""
 
+    packs = False
+
     @property
     def width(self) -> int:
         return 2 * self._length

@@ -76,7 +76,7 @@ class Prompts(Conversations):
             np.int32
         )
 
-    rows = Examples.rows
+    packs, rows = False, Examples.rows
 
     def largest_token(self, example: Ids) -> int:
         return max(unpack_prompt(example, with_record=False)[0])

@@ -12,6 +12,7 @@ import numpy as np
 from ...common.paths import is_remote
 from ...configs.data import DataConfig, Ranges
 from ...corpus import Corpus, Tokens
+from ...corpus.tokens import Excerpt
 from ..tasks import ExampleInfo, HostBatch, Task
 from ..tasks.task import Batch
 from .mixture import Mixture
@@ -46,7 +47,7 @@ class TrainBatches:
         return list(self._corpus.train)[self._mixture[self._first_row(batch) + row][0]]
 
     def _first_row(self, steps_done: int) -> int:
-        return (self._data.batch_at(steps_done + 1) - 1) * self._data.batch_size
+        return self._data.first_row(steps_done + 1)
 
     def _row(self, number: int) -> Callable[[], np.ndarray]:
         source, taken = self._mixture[number]
@@ -61,25 +62,19 @@ class TrainBatches:
 
 
 class EvalBatches:
-    """All of a set once, in order. The last row and the last batch are padded."""
+    """A set once, in order, as far as `eval` allows. The last row and the last batch are padded."""
 
     def __init__(self, task: Task, corpus: Corpus, name: str) -> None:
-        self._task, self._data, self._corpus, self._tokens = (
-            task,
-            task.config.stored_data,
-            corpus,
-            corpus.eval[name],
-        )
+        self._task, self._data, self._corpus = task, task.config.stored_data, corpus
+        self._tokens = Excerpt(corpus.eval[name], 0, corpus.evaluated(name, task.config))
 
     def __len__(self) -> int:
         data, width = self._data, self._corpus.width
-        inputs = (
-            len(self._tokens) if width else len(self._tokens) - 1
-        )  # A stream's last token is only a target.
-        return -(-inputs // (data.batch_size * (width or data.seq_len)))
+        inputs = len(self._tokens) - (0 if width else 1)  # A stream's last token is only a target.
+        return -(-inputs // (data.largest_batch * (width or data.seq_len)))
 
     def read(self, batch: int, rows: Sequence[int]) -> HostBatch:
-        infos = [ExampleInfo(self._corpus.tokenizer, batch * self._data.batch_size + row) for row in rows]
+        infos = [ExampleInfo(self._corpus.tokenizer, batch * self._data.largest_batch + row) for row in rows]
         requests = [
             _window(self._tokens, each.number, self._data.seq_len, self._corpus.width) for each in infos
         ]

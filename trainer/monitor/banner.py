@@ -30,10 +30,17 @@ def introduce(plan: RunPlan, model: ShardedModel) -> dict[str, Any]:
         say(note)
     if is_plugin_name(name := model.config.optimizer.name):
         say(f"optimizer.weight_decay, betas and eps have no effect on {name}. Set them in that function.")
-    planned = {"chosen": chosen, "planned_step_seconds": planned_step_seconds(model.config, layout)}
+    # The plan is for the largest batch, and would be compared with steps of every size.
+    seconds = isinstance(plan.config.data.batch_size, int) and planned_step_seconds(model.config, layout)
+    planned = {"chosen": chosen, "planned_step_seconds": seconds}
     devices = {"device": kind, "devices": count, "processes": jax.process_count(), "mesh": dict(layout.sizes)}
     length = {"steps": plan.config.run.steps, "epochs": plan.length.epochs}
-    return devices | length | {key: value for key, value in planned.items() if value}
+    comparable = {
+        "parameters": _parameters(model.definition),
+        "tokenizer_digest": plan.corpus.tokenizer.fingerprint,
+        "eval_digests": plan.corpus.eval_digests(plan.config),
+    }
+    return devices | length | comparable | {key: value for key, value in planned.items() if value}
 
 
 def _length(plan: RunPlan) -> Iterator[str]:
@@ -60,9 +67,13 @@ def _schedule(plan: RunPlan) -> Iterator[str]:
         )
 
 
-def _size(definition: ModelDef) -> str:
+def _parameters(definition: ModelDef) -> int:
     paths = [path for path in flat(definition.shapes) if "adapter" not in path]
-    whole = sum(math.prod(definition.unpadded_shape(path)) for path in paths)
+    return sum(math.prod(definition.unpadded_shape(path)) for path in paths)
+
+
+def _size(definition: ModelDef) -> str:
+    whole = _parameters(definition)
     trained = sum(weight.size for weight in jax.tree.leaves(definition.trained(definition.shapes)))
     return (
         f"{whole:,} parameters, training {trained:,}," if definition.config.lora else f"{whole:,} parameters"

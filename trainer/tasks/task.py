@@ -19,6 +19,7 @@ from ...corpus.examples import Examples, examples_class
 from ...corpus.tokenizer import ByteTokenizer
 from ...corpus.tokens import Ids
 from ...models.context import ComputeOptions
+from .metrics import is_metric
 from .samples import Sample
 
 type Batch = dict[str, Any]
@@ -30,12 +31,14 @@ class Loss(NamedTuple):
 
     total: Float[Array, ""]
     weight: Float[Array, ""]
-    metrics: dict[str, Float[Array, "..."]]
+    metrics: dict[str, Any]
+    """Arrays, which are sums like `total`; or each a `Sum`, `Mean` or `Max`, which `weight` leaves alone."""
 
     @property
     def objective(self) -> Float[Array, ""]:
-        """What training lowers: metrics named `*_loss` count too, though they are logged apart."""
-        return sum((value for name, value in self.metrics.items() if name.endswith("_loss")), self.total)
+        """What training lowers: plain metrics named `*_loss` count too, though they are logged apart."""
+        terms = (x for name, x in self.metrics.items() if name.endswith("_loss") and not is_metric(x))
+        return sum(terms, self.total)
 
     @property
     def divisor(self) -> Float[Array, ""]:
@@ -116,13 +119,13 @@ class Task(ABC):
     def batch_shapes(self) -> dict[str, jax.ShapeDtypeStruct]:
         """A global batch, rows first."""
         if self.config.task.on_policy:
-            empty = self.from_samples([], self.config.data.batch_size)
+            empty = self.from_samples([], self.config.data.largest_batch)
             return {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in empty.items()}
         tokenizer, kind = ByteTokenizer(), examples_class(self.config)
         padding = np.zeros(kind(self.config, tokenizer).width if kind else 0, np.int32)
         return {
             name: jax.ShapeDtypeStruct(
-                (self.config.data.batch_size, *row.shape[1:]), canonicalize_dtype(row.dtype)
+                (self.config.data.largest_batch, *row.shape[1:]), canonicalize_dtype(row.dtype)
             )
             for name, row in self.collate([padding], [ExampleInfo(tokenizer)]).items()
         }
