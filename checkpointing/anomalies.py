@@ -13,8 +13,7 @@ class LossSpike(Exception):
     step: int
     """The first suspect one."""
     finite: bool
-
-    advice = "Lower optimizer.lr or check the data"
+    advice: str = "Lower optimizer.lr or check the data"
 
     def __str__(self) -> str:
         symptom = (

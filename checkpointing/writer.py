@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import shlex
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -157,6 +158,7 @@ class AsyncWriter:
         if not checksums.finite:
             raise Diverged(
                 f"The weights are no longer finite at step {step}, so they were not saved. "
+                f"To find the cause, run `meshrun debug {shlex.quote(str(info.folder.path))} --step {step}`. "
                 "Lower optimizer.lr; the run resumes from its last checkpoint."
             )
         if not intact:

@@ -20,6 +20,9 @@ from ..common.storage import children, fresh, size_of, write_atomically
 type Row = dict[str, Any]
 
 BENCHMARK = "benchmark/"  # The start of a metric's name, before `TASK/METRIC`.
+NORMS = ("weight_norm/", "grad_norm/", "update_norm/")  # The same, before a part of the model.
+LAYERS = "layers"  # The part that has a list, with a value for each layer.
+NOT_FINITE = "not_finite"  # The event of a step whose update was skipped.
 
 _TAIL_BYTES = 64 * 1024
 SEGMENT_BYTES = 256 * 1024
@@ -168,3 +171,8 @@ def parse_row(line: bytes) -> Row | None:
         if line.endswith(b"\n") and isinstance(row := json.loads(line), dict):
             return row
     return None
+
+
+def seconds_left(row: Row, steps: int) -> float:
+    """After a line of metrics. Where the batch size changes, steps are unlike, and the line has its own estimate."""
+    return row.get("seconds_left", (steps - row["step"]) * row["step_seconds"]) if row["step"] < steps else 0

@@ -107,7 +107,9 @@ def _summary(losses: list[Loss]) -> dict[str, Any]:
         each._replace(metrics={k: v for k, v in each.metrics.items() if k != TEXT_BYTES}) for each in losses
     ]
     total, weight, metrics = on_the_host(*losses)
-    sums = {"loss": total} | {name: value for name, value in metrics.items() if not is_metric(value) and not value.ndim}
+    sums = {"loss": total} | {
+        name: value for name, value in metrics.items() if not is_metric(value) and not value.ndim
+    }
     means = {name: float(value / weight) if weight else math.nan for name, value in sums.items()}
     means |= {name: value.result() for name, value in metrics.items() if is_metric(value)}
     if size > 0:  # It is NaN if one of the sets is no text.

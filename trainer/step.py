@@ -1,6 +1,7 @@
 """One training step, as a pure function of the state and a batch."""
 
 import dataclasses
+import functools
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from jaxtyping import Array, Int
 from ..checkpointing.weights import first_frozen, imported
 from ..common.plugins import is_plugin_name
 from ..configs.run import DEFAULT_STEPS
+from ..journal.lines import NORMS, Row
 from ..models.context import TALLY
 from ..models.sharded import ShardedModel
 from ..models.trees import Params, overlaid
@@ -21,13 +23,15 @@ from .model_state import updated_state
 from .objective import Objective
 from .optim.average import averaged
 from .optim.groups import WeightGroups
+from .optim.norms import LayerNorms
 from .optim.offload import Update, weight_by_weight
 from .optim.optimizers import make_optimizer, state_axes
 from .optim.schedules import Rates, make_schedule
 from .state import LossScale, TrainState
-from .tasks import Batch
+from .tasks import Batch, Max
+from .tasks.metrics import is_metric
 
-type Metrics = dict[str, Array]
+type Metrics = dict[str, Any]  # Arrays, and what a task has wrapped in `Sum`, `Mean` or `Max`.
 
 
 class TrainStep:
@@ -42,6 +46,7 @@ class TrainStep:
         self.optimizer = make_optimizer(
             model, lambda count: self.schedule(jnp.asarray(count) // updates), self.groups
         )
+        self.norms = LayerNorms(model)
         self.rates = model.jit(self._rates, out_shardings=model.layout.sharding())
         self.placements: Any = self._place_state()
         self.frozen_placements: Any = model.frozen(self.objective.task.needs_reference)
@@ -74,10 +79,10 @@ class TrainStep:
                 state,
                 length=config.task.updates,
             )
-            metrics, finite = jax.tree.map(lambda each: each.mean(0), metrics), finite.all()
-        new_mixture = jnp.isin(state.step, jnp.array([start for start, _ in config.data.phases()]))
+            metrics, finite = {name: _over_updates(each) for name, each in metrics.items()}, finite.all()
+        may_jump = jnp.isin(state.step, jnp.array(config.data.jumps()))
         step = state.step + 1
-        stats = state.health.forgetting(new_mixture | (not self.objective.task.loss_tells_health))
+        stats = state.health.forgetting(may_jump | (not self.objective.task.loss_tells_health))
         stats = stats.after(step, metrics["loss"], finite, config.recovery)
         with jax.named_scope("optimizer"):
             ema = config.optimizer.ema and averaged(state.ema, state.params, config.optimizer.ema, step)
@@ -92,8 +97,7 @@ class TrainStep:
     ) -> tuple[TrainState, tuple[Metrics, Array]]:
         """With its metrics, and whether all was finite."""
         config, scales_loss = self.config, self.model.compute.dtype == jnp.float16
-        # The objective is a sum, so the scale that suits a mean is divided by about the number of its terms.
-        scale = state.loss_scale.value / config.data.tokens_per_step if scales_loss else 1.0
+        scale = self.objective.scale(state.loss_scale.value, batch) if scales_loss else 1.0
         loss, gradients = self.objective.gradients(state.params, batch, state.step, scale, frozen)
         with jax.named_scope("optimizer"):
             gradients = self.groups.unless_frozen(gradients, optax.tree.zeros_like(gradients))
@@ -113,14 +117,18 @@ class TrainStep:
             return optax.apply_updates(params, self.groups.scaled(updates, rates.scales)), opt_state
 
         finite = jnp.isfinite(norm) & jnp.isfinite(loss.total)
-        params, opt_state = self._update_if(finite, update, state)
+        params, opt_state, norms = self._update_if(finite, update, state, gradients)
         if self.model.definition.states:
             params = overlaid(params, updated_state(self.model, state.params, loss.metrics, finite))
         params = self.groups.unless_frozen(params, state.params)
 
         sums = {"loss": loss.total, **loss.metrics}
-        metrics = {name: total / loss.divisor for name, total in sums.items() if not name.startswith(TALLY)}
-        metrics |= {"grad_norm": norm, "lr": rates.lr}
+        metrics = {
+            name: total if is_metric(total) else total / loss.divisor
+            for name, total in sums.items()
+            if not name.startswith(TALLY)
+        }
+        metrics |= {"grad_norm": norm, "lr": rates.lr} | norms
         loss_scale = state.loss_scale
         if scales_loss:
             metrics["loss_scale"], loss_scale = loss_scale.value, loss_scale.after(overflowed=~finite)
@@ -128,6 +136,17 @@ class TrainStep:
             finite |= jnp.isfinite(loss.total) & (state.loss_scale.value > 1)
         state = dataclasses.replace(state, params=params, opt_state=opt_state, loss_scale=loss_scale)
         return state, (metrics, finite)
+
+    def logged(self, step: int, metrics: Metrics) -> Row:
+        """On the host, those of a step's metrics that stand for that step alone."""
+        stale = () if self.norms.due(step) else NORMS
+        own = {name: x for name, x in metrics.items() if not (is_metric(x) or name.startswith(stale))}
+        return {name: value.tolist() for name, value in jax.device_get(own).items()}
+
+    def arguments_of(self, rows: int) -> tuple[Any, ...]:
+        """`arguments` are for the largest batch, and these for one of so many rows."""
+        state, _, *rest = self.arguments
+        return state, self.objective.shapes_of(rows), *rest
 
     def initial_state(self) -> TrainState:
         return self.initialise(imported(self.model, self.model.trained))
@@ -143,17 +162,33 @@ class TrainStep:
         state = self._state_of(self.model.definition.trained(self.objective.initial_weights(given)))
         return jax.tree.map(Placement.to_live, self.placements, state)
 
-    def _update_if(self, finite: Array, update: Update, state: TrainState) -> tuple[Params, optax.OptState]:
+    def _update_if(
+        self, finite: Array, update: Update, state: TrainState, gradients: Params
+    ) -> tuple[Params, optax.OptState, Metrics]:
+        """With `log.norms`, those too. Only at steps that are due need they be right."""
+        before = state.params, state.opt_state
+
         def guarded(*before: Any) -> Any:
             return optax.tree.where(finite, update(*before), before)
 
+        def measured(update: Update, params: Params, opt_state: optax.OptState) -> Any:
+            new, opt_state = update(params, opt_state)
+            if not self.config.log.norms:
+                return new, opt_state, {}
+            return new, opt_state, self.norms(params, gradients, self.groups.unless_frozen(new, params))
+
         if self.config.step.offload_optimizer:
-            return weight_by_weight(guarded, state.params, state.opt_state, self.placements.opt_state, finite)
-        if self.model.compute.platform == "cpu":
-            return jax.lax.cond(finite, update, lambda *same: same, state.params, state.opt_state)
-        return guarded(
-            state.params, state.opt_state
-        )  # A branch would make the host wait for a GPU in every step.
+            places = self.placements.opt_state
+            return measured(lambda *before: weight_by_weight(guarded, *before, places, finite), *before)
+        if self.model.compute.platform != "cpu":
+            return measured(guarded, *before)  # A branch would make the host wait for a GPU in every step.
+        branches = [functools.partial(measured, each) for each in (lambda *same: same, update)]
+        if not self.config.log.norms:
+            return jax.lax.cond(finite, branches[1], branches[0], *before)
+        # A CPU does not fuse them into the update, so they get a branch of their own.
+        unmeasured = optax.tree.zeros_like(jax.eval_shape(branches[0], *before)[2])
+        branches.append(lambda *before: (*update(*before), unmeasured))
+        return jax.lax.switch(finite * jnp.where(self.norms.due(state.step + 1), 1, 2), branches, *before)
 
     def _state_of(self, params: Params) -> TrainState:
         ema = params if self.config.optimizer.ema else None
@@ -175,3 +210,8 @@ class TrainStep:
         replicated = model.place(shapes, jax.tree.map(lambda array: (None,) * array.ndim, shapes))
         ema = shapes.ema and model.place(shapes.ema, axes, zero=self.config.step.shard_optimizer)
         return dataclasses.replace(replicated, params=model.trained, opt_state=opt_state, ema=ema)
+
+
+def _over_updates(metric: Any) -> Any:
+    """All see the same batch, which a `Sum` must count once."""
+    return metric.reduced(0) if isinstance(metric, Max) else jax.tree.map(lambda each: each.mean(0), metric)

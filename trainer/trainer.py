@@ -1,8 +1,8 @@
 """The training loop. The host stays one step ahead of the devices."""
 
 import contextlib
-from collections.abc import Callable, Iterator
-from typing import NoReturn
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,8 @@ from jax.profiler import TraceAnnotation
 
 from ..checkpointing.anomalies import Anomaly, LossSpike, SilentDataCorruption
 from ..checkpointing.manager import CheckpointManager
+from ..common.errors import Diverged
+from ..configs.data import Stretch
 from ..configs.hub.init_from import KEY
 from ..corpus.cache import CacheLost
 from ..inference.harness import BenchmarkFailed, Benchmarks
@@ -28,7 +30,7 @@ from ..runtime.compile_cache import compiling_in_background, use_compile_cache
 from ..runtime.console import say
 from ..runtime.signals import Interrupts
 from ..sharding.placement import shardings, stored_shapes, to_stored
-from .data.loader import TrainBatches
+from .data.loader import Read, TrainBatches
 from .evaluate import as_metrics, benchmark_metrics, evaluate
 from .loss_stats import LossStats
 from .memory import explaining_shortage, release_freed_memory
@@ -36,14 +38,17 @@ from .monitor.banner import introduce
 from .monitor.gauges import StepTimer, usd_per_hour
 from .monitor.logger import MetricsLogger
 from .monitor.profiler import Profiler
+from .objective import rows_in
 from .plan import RunPlan
 from .record import code_digests, record_start
 from .recovery.corruption import CorruptionCheck, blaming
+from .recovery.nonfinite import FiniteCheck
 from .recovery.watchdog import Watchdog, is_ready
 from .rollouts.rewards import RewardFailed
 from .rollouts.source import Rollouts, make_batch_source
 from .state import TrainState
 from .step import Metrics, TrainStep
+from .tasks import Batch
 
 
 class Trainer:
@@ -75,15 +80,16 @@ class Trainer:
             plan.config, self.corpus, self.folder, self.train_step, journal, goodput, fence, recorded
         )
         services.callback(lambda: self.checkpoints.close(wait=not self.watchdog.hung))
-        self.state, self.frozen, self.compiled = self._restore_and_compile(plan, provenance)
+        self.state, self.frozen, self.programs = self._restore_and_compile(plan, provenance)
 
         self.interrupts = Interrupts()
         self.logger = start(MetricsLogger(plan, journal, goodput, callback, self.interrupts.request_stop))
         start(self.interrupts)
-        self.profiler = start(Profiler(model, self.compiled, self.folder, journal))
+        self.profiler = start(Profiler(model, self.programs, self.folder, journal))
         self.corruption = CorruptionCheck(
             self.train_step.state_shapes, self.checkpoints.checksummer, journal, goodput
         )
+        self.finiteness = FiniteCheck(self.train_step.objective, self.folder, journal, goodput)
         self.timer, self._last_loss = StepTimer(goodput), None
         # On any host, as all must take the same turns.
         self._has_callback = hosts.first(callback is not None)
@@ -100,10 +106,13 @@ class Trainer:
         while self.step < self.config.run.steps:
             self.step += 1
             try:
-                if not self._after_step(self._run_step()):
+                metrics = self._run_resized_step() if self.step - 1 in self._resizes else self._run_step()
+                if not self._after_step(metrics):
                     break
             except (LossSpike, SilentDataCorruption) as anomaly:
                 self._roll_back(anomaly.with_traceback(None))  # Its frames hold the state, and so its memory.
+            except Diverged as error:
+                raise Diverged(f"{error} {self.finiteness.first_weight(self.state.params)}") from None
             except CacheLost as lost:
                 if hosts.several() or int(self.state.step) == self._first_step:
                     raise  # Other hosts would be waiting in the next step.
@@ -111,6 +120,14 @@ class Trainer:
             except RewardFailed as failure:
                 self._save_before_failing(failure)
         return to_stored(self.train_step.placements, self.state, consume=True)
+
+    def compiled(self, state: TrainState, batch: Batch, *rest: Any) -> tuple[TrainState, Metrics]:
+        return self.programs[rows_in(batch)](state, batch, *rest)
+
+    def _run_resized_step(self) -> Metrics:
+        """The first with another batch size may be far slower than the watchdog has come to expect."""
+        with self.watchdog.paused():
+            return jax.block_until_ready(self._run_step())
 
     def _run_step(self) -> Metrics:
         self.folder.require_ours()
@@ -134,8 +151,17 @@ class Trainer:
         # With one step queued the devices never idle, and a request to stop waits for no more than two.
         jax.block_until_ready(self._last_loss)
         self._last_loss = metrics["loss"]
+        self._inspect()
         self._log_late()
+        self._uninspected = self.step, batch, metrics
         return metrics
+
+    def _inspect(self) -> None:
+        """Each step once, when it has ended."""
+        if self._uninspected:
+            (step, batch, metrics), self._uninspected = self._uninspected, None
+            self.logger.note_metrics(metrics)
+            self.finiteness.check(step, metrics, self.state.params, batch, self.frozen)
 
     def _after_step(self, metrics: Metrics) -> bool:
         """Logs, evaluates and saves, as far as they are due. Returns whether to go on."""
@@ -145,7 +171,8 @@ class Trainer:
             step % config.eval.every == 0 or step == last
         )
         logging = evaluating or step % config.log.every == 0 or step == last
-        if not (stopping or evaluating or self.checkpoints.due(step)):
+        # Steps of unlike sizes are timed apart.
+        if not (stopping or evaluating or step in self._resizes or self.checkpoints.due(step)):
             if not logging:
                 return True
             # A callback may stop the run at this very step, and a check would be timed as part of it.
@@ -154,9 +181,10 @@ class Trainer:
                 return True
 
         loss_stats = jax.device_get(self.state.health)  # The devices run dry here.
+        self._inspect()
         step_seconds, data_seconds = self.timer.read(step)
-        if logging:
-            values = _on_the_host(metrics) | (self._evaluate() if evaluating else {})
+        if logging or self.logger.unlogged:  # A resume from this step would lose a task's sums.
+            values = self.train_step.logged(step, metrics) | (self._evaluate() if evaluating else {})
             self.logger.log(step, values, step_seconds, data_seconds)
         loss_stats.check(step, last)
         if stopping or self.interrupts.should_stop():
@@ -173,7 +201,7 @@ class Trainer:
         if not self._unlogged:
             return
         (step, metrics, loss_stats), self._unlogged = self._unlogged, None
-        values = _on_the_host(metrics)
+        values = self.train_step.logged(step, metrics)
         step_seconds, data_seconds = self.timer.read(step)
         self.timer.restart(step)
         self.logger.log(step, values, step_seconds, data_seconds)
@@ -185,6 +213,7 @@ class Trainer:
 
     def _save_before_failing(self, failure: CacheLost | RewardFailed) -> NoReturn:
         done = int(self.state.step)
+        self._inspect()
         with contextlib.suppress(LossSpike):  # It is in the state, so the next start meets it.
             self._log_late()
         self.checkpoints.save_and_wait(done, self.state)
@@ -217,6 +246,7 @@ class Trainer:
             anomaly = self.checkpoints.drain() or anomaly
             del self.state  # The devices may have no room for two.
             if isinstance(anomaly, LossSpike):
+                anomaly = self.finiteness.explained(anomaly)
                 self.state = self.checkpoints.roll_back(anomaly, str(anomaly))
             else:
                 with blaming(anomaly, self.train_step.model.layout.mesh, self.journal) as cause:
@@ -226,22 +256,34 @@ class Trainer:
     def _go_on_from_state(self) -> None:
         self.step = self._first_step = self.corruption.trusted = int(self.state.step)
         self._unlogged: tuple[int, Metrics, LossStats] | None = None
-        objective, remaining = self.train_step.objective, range(self.step, self.config.run.steps)
-        read = TrainBatches(objective.task, self.corpus, self.checkpoints.skipped_batches).read
-        self.batches = self.batch_source.batches(
-            read, remaining, lambda: (self.state.params, self.frozen), True, objective.batch_shapes
-        )
+        remaining = self.config.data.stretches(self.step, self.config.run.steps)
+        self._resizes = {each.start for each in remaining[1:]}
+        stored = TrainBatches(self.train_step.objective.task, self.corpus, self.checkpoints.skipped_batches)
+        self.batches = self._batches(stored.read, remaining)
+        self._uninspected: tuple[int, Batch, Metrics] | None = None
+        self.finiteness.rewind(self.checkpoints.skipped_batches)
         self.logger.rewind(self.step)
         self.timer.restart(self.step)
 
+    def _batches(self, read: Read, stretches: list[Stretch]) -> Generator[Batch]:
+        for start, stop, rows, _ in stretches:
+            like = self.train_step.objective.shapes_of(rows)
+            yield from self.batch_source.batches(
+                read, range(start, stop), lambda: (self.state.params, self.frozen), True, like
+            )
+
     def _restore_and_compile(
         self, plan: RunPlan, provenance: dict[str, str]
-    ) -> tuple[TrainState, Params, jax.stages.Compiled]:
+    ) -> tuple[TrainState, Params, dict[int, jax.stages.Compiled]]:
+        """A step for each batch size, earlier ones too, as a rollback may need them."""
         checksummer, stored = self.checkpoints.checksummer, stored_shapes(self.train_step.placements)
         with compiling_in_background() as compile:
             if plan.origin:  # A restore needs the checksums first, and a new run the step.
                 checksummer.compile_ahead(stored, compile)
-            compiling = compile(self.train_step.jitted, *self.train_step.arguments)
+            compiling = {
+                rows: compile(self.train_step.jitted, *self.train_step.arguments_of(rows))
+                for rows in self.config.data.sizes_until(self.config.run.steps)
+            }
             checksummer.compile_ahead(stored, compile)
 
         about = introduce(plan, self.train_step.model)
@@ -256,10 +298,13 @@ class Trainer:
         frozen = self.checkpoints.restore_frozen(plan.origin)
 
         with self.goodput.during("compile"):
-            compiled = compiling.result()
+            programs = {}
+            for rows, program in compiling.items():
+                programs[rows] = program.result()
+                self.watchdog.progress()
             release_freed_memory()
             hosts.barrier("compiled")
-        return state, frozen, compiled
+        return state, frozen, programs
 
     @contextlib.contextmanager
     def _open_journal(self, plan: RunPlan) -> Iterator[Journal]:
@@ -288,7 +333,3 @@ class Trainer:
 @jax.jit
 def _copy(loss_stats: LossStats) -> LossStats:
     return jax.tree.map(jnp.copy, loss_stats)
-
-
-def _on_the_host(metrics: Metrics) -> Row:
-    return {name: value.tolist() for name, value in jax.device_get(metrics).items()}

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from ...common.errors import Exit
 from ..endings import how_it_ended
-from ..lines import Row
+from ..lines import NOT_FINITE, Row
 from .runs import Run
 
 type IncidentKind = Literal["fault", "restart"]
@@ -38,6 +38,8 @@ def incidents_of(run: Run) -> list[Incident]:
         name, time = event["event"], event["time"]
         if name in _FAULTS:
             found.append(Incident(time, step, "fault", _FAULTS[name].format_map(defaultdict(str, event))))
+        elif name == NOT_FINITE and "cause" in event:
+            found.append(Incident(time, step, "fault", f"The step was not finite. {event['cause']}"))
         elif name == "restart" and event["status"] != Exit.START_AGAIN:
             found.append(Incident(time, step, "fault", _death(event)))
         elif name == "rollback":

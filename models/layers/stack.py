@@ -47,9 +47,12 @@ _SAVED = {
 
 
 type MakeBlock = Callable[[nnx.Rngs], Layer]
+# Sees the residual stream, a layer's number and whether the stream is leaving that layer, and returns the stream.
+type Watcher = Callable[[Hidden, Int[Array, ""], bool], Hidden]
 type Apply = Callable[[Hidden, Any], tuple[Hidden, Auxiliary]]
 
 _only_place = ContextVar[Array | None]("only_place", default=None)
+_watcher = ContextVar[Watcher | None]("watcher", default=None)
 
 
 @contextlib.contextmanager
@@ -60,6 +63,16 @@ def building_only(place: Int[Array, ""]) -> Iterator[None]:
         yield
     finally:
         _only_place.reset(token)
+
+
+@contextlib.contextmanager
+def watching_layers(watcher: Watcher | None) -> Iterator[None]:
+    """For stacks that are traced meanwhile."""
+    token = _watcher.set(watcher)
+    try:
+        yield
+    finally:
+        _watcher.reset(token)
 
 
 class Stack(nnx.Module):
@@ -106,7 +119,7 @@ class Stack(nnx.Module):
             for run, block in zip(group.runs, blocks, strict=True):
                 layer = functools.partial(self._layer, run, context)
                 # A pipeline recomputes a whole repeat, as it also has to pick that repeat's weights again.
-                layer = layer if staged else remat(layer)
+                layer = _watched(run, layer if staged else remat(layer))
                 if run.length == 1:
                     x, auxiliary = layer(x, (block, repeat))
                 else:
@@ -150,6 +163,18 @@ def _labelled(make_block: MakeBlock, axis: str, run: Run, key: Key[Array, ""]) -
     for param in filter(_is_param, jax.tree.leaves(block, is_leaf=_is_param)):
         param.set_metadata(axes=logical_axes(param), stacked_along=axis, of_layers=run.layers)
     return block
+
+
+def _watched(run: Run, apply: Apply) -> Apply:
+    if (watcher := _watcher.get()) is None:
+        return apply
+
+    def watched(x: Hidden, layer: Any) -> tuple[Hidden, Auxiliary]:
+        index = jnp.array(run.layers).at[layer[1]].get(mode="clip")
+        x, auxiliary = apply(watcher(x, index, False), layer)
+        return watcher(x, index, True), auxiliary
+
+    return watched
 
 
 def _by_repeat(block: Any, run: Run) -> tuple[Any, list[Axes]]:

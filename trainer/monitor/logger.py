@@ -4,6 +4,7 @@ import contextlib
 import sys
 from collections.abc import Callable, Sequence
 from statistics import fmean
+from typing import Any
 
 from ...journal import Journal
 from ...journal.goodput import GoodputTracker
@@ -12,6 +13,7 @@ from ...journal.trackers import Trackers
 from ...runtime import hosts
 from ...runtime.console import in_notebook, say, unheard
 from ..plan import RunPlan
+from ..tasks.metrics import Metric, is_metric, on_the_host
 from ..tasks.samples import Sample
 from .cell import Cell
 from .completions import examples
@@ -33,6 +35,8 @@ class MetricsLogger(contextlib.ExitStack):
         self._journal, self._callback, self._stop = journal, callback, stop
         self.callback_error: Exception | None = None
         self._plan, self._samples = plan, dict[int, Sequence[Sample]]()
+        self.unlogged: dict[str, Metric] = {}
+        """The task's sums, means and maxima, over the steps since the last line."""
         self._trackers = None
         if hosts.is_leader():
             self._trackers = self.enter_context(Trackers(plan.folder, plan.config, say))
@@ -41,6 +45,7 @@ class MetricsLogger(contextlib.ExitStack):
 
     def rewind(self, step: int) -> None:
         """The run goes on from this step."""
+        self.unlogged = {}
         self._screen.rewind(step)
         if self._trackers:
             self._trackers.rewind(step)
@@ -49,7 +54,13 @@ class MetricsLogger(contextlib.ExitStack):
         """A step may be logged only once the next has sampled."""
         self._samples = {step - 1: self._samples.get(step - 1, ()), step: samples}
 
+    def note_metrics(self, metrics: dict[str, Any]) -> None:
+        """Of every step, logged or not."""
+        if new := {name: each for name, each in metrics.items() if is_metric(each)}:
+            self.unlogged = on_the_host(*filter(None, [self.unlogged, new]))
+
     def log(self, step: int, values: Row, step_seconds: float, data_wait_seconds: float) -> None:
+        values, self.unlogged = values | {name: each.result() for name, each in self.unlogged.items()}, {}
         if samples := self._samples.pop(step, None):
             values = {"completion_length": fmean(len(each.completion.tokens) for each in samples)} | values
         row = {"step": step} | values | self._gauges.read(step, step_seconds, data_wait_seconds)

@@ -8,6 +8,7 @@ from .distill import Distill
 from .dpo import DPO
 from .grpo import GRPO
 from .language_modelling import MLM, SFT, Pretrain
+from .metrics import Max, Mean, Sum
 from .task import Batch, BoundModel, ExampleInfo, FrozenModel, HostBatch, Loss, Task
 
 __all__ = [
@@ -24,8 +25,11 @@ __all__ = [
     "FrozenModel",
     "HostBatch",
     "Loss",
+    "Max",
+    "Mean",
     "Pretrain",
     "Rows",
+    "Sum",
     "Task",
     "make_task",
 ]
