@@ -6,12 +6,16 @@ from collections.abc import Callable, Mapping
 
 from ..common.errors import InputError
 from ..configs import RunConfig
+from ..configs.loading import overridden, read_tree
 from ..configs.run import AMOUNTS, quantity_in
-from ..planner.chips import Chip, catalogue, catalogue_with, chip_named, parse_on
+from ..journal.scaling import fit_to
+from ..planner.chips import MOST_CHIPS, Chip, catalogue, catalogue_with, chip_named, parse_on
 from ..planner.cluster import Cluster
 from ..planner.question import Plan, Question
+from ..planner.scaling.budget import Budget, Sizes, with_loss
+from ..planner.scaling.fit import Fit
 from ..planner.table import Plans
-from .arguments import Commands, add_command, add_config, at_least, config_of
+from .arguments import Commands, add_command, add_config, at_least, config_of, split_words
 from .calibration import calibrated
 
 _DURATIONS = {"": 86_400, "m": 60, "h": 3_600, "d": 86_400, "w": 604_800}
@@ -43,6 +47,13 @@ def add_to(commands: Commands) -> None:
         help="find the fewest chips: 30d",
     )
     add("--budget", type=_quantity(AMOUNTS, "250k"), metavar="USD", help="find the fewest chips: 250k")
+    add(
+        "--law",
+        nargs="+",
+        action="extend",
+        metavar="RUN",
+        help="what `forecast` takes or prints: adds the loss, and for a --budget chooses the size and tokens",
+    )
     add("--assume", action="append", default=[], metavar="FIGURE=VALUE", help="such as usd_per_hour=2.2")
     add("--hardware", metavar="FILE", help="chips or clusters of your own, in YAML")
     add(
@@ -66,11 +77,11 @@ def run(args: argparse.Namespace) -> None:
     chips = [chip_named(name, known).changed(assumed, "--assume") for name in names]
     for path in args.calibrate:
         chips = calibrated(chips, path)
-    tokens = args.tokens or config.run.tokens or (_tokens_of(config) if searching else None)
-    question, plans, problems = Question(config, tokens, args.keep_layout), [], []
+    fit, plans, problems = fit_to(args.law) if args.law else None, [], []
     for chip, count in zip(chips, counts, strict=True):
         try:
-            plans.append(_answer(question, chip, count, args))
+            plan = _answer(config, chip, count, fit, args)
+            plans.append(with_loss(plan, fit) if fit else plan)
         except InputError as error:
             problems.append(str(error))
     if not plans:
@@ -83,15 +94,30 @@ def run(args: argparse.Namespace) -> None:
 def _tokens_of(config: RunConfig) -> int:
     if not config.run.steps:
         raise InputError(
-            f"--deadline and --budget need the run's tokens, and `plan` opens no data to count {config.run.length}. "
-            "Add --tokens; `meshrun data prepare` prints the size of each source."
+            f"--deadline, --budget and --law need the run's tokens, and `plan` opens no data to count "
+            f"{config.run.length}. Add --tokens; `meshrun data prepare` prints the size of each source."
         )
     return config.data.tokens_until(config.run.steps)
 
 
-def _answer(question: Question, chip: Chip, count: int, args: argparse.Namespace) -> Plan:
-    if args.deadline or args.budget:
-        return question.smallest(chip, args.deadline or math.inf, args.budget or math.inf, count)
+def _answer(config: RunConfig, chip: Chip, count: int, fit: Fit | None, args: argparse.Namespace) -> Plan:
+    searching, deadline, budget = (
+        args.deadline or args.budget,
+        args.deadline or math.inf,
+        args.budget or math.inf,
+    )
+    if fit and searching and not args.tokens:
+        if count == MOST_CHIPS and not args.budget:
+            raise InputError(
+                f"With --deadline alone, say how many chips there are, as in --on {chip.name}:64."
+            )
+        name, overrides = split_words(args.words)
+        limits = Budget(chip, count if count < MOST_CHIPS else None, budget, deadline, args.keep_layout)
+        return limits.best(Sizes(overridden(read_tree(name), overrides)), fit)
+    tokens = args.tokens or config.run.tokens or (_tokens_of(config) if searching or fit else None)
+    question = Question(config, tokens, args.keep_layout)
+    if searching:
+        return question.smallest(chip, deadline, budget, count)
     return question.plan_on(Cluster.of(chip, count, args.slices))
 
 

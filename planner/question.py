@@ -14,7 +14,7 @@ from .efficiency import fitted, generation_of
 from .layouts import Work
 from .memory import GIB, capacity
 from .search import Estimate, as_configured, best_layouts, does_not_fit, fewest_chips, meshes
-from .totals import DAY, totals_of
+from .totals import DAY, tokens_within, totals_of
 
 type Plan = dict[str, Any]
 
@@ -36,9 +36,7 @@ class Question:
     keep_layout: bool = False
 
     def plan_on(self, cluster: Cluster) -> Plan:
-        work, batch = Work(self.config, cluster.chip), self.config.data.batch_size
-        if not self.keep_layout and not any(meshes(work, cluster)):
-            work = Work(self.config.with_keys("data", batch_size=_batch_for(work, cluster)), cluster.chip)
+        work, batch = self.work_on(cluster), self.config.data.batch_size
         if not (estimates := self._estimates(work, cluster)):
             raise does_not_fit(work, cluster)
         plan = self._describe(work, cluster, estimates)
@@ -64,12 +62,28 @@ class Question:
             fewest_chips(work, chip), at_peak / max(chip.peak_tflops, *chip.tflops.values()) / deadline
         )
         for cluster in usual_clusters(chip, min(fewest, most / 2), most):
-            mine = not self.keep_layout or self.config.works_on(1, cluster.devices)
-            if mine and (estimates := self._estimates(work, cluster)) and estimates[0].memory.fits(chip):
+            if estimates := self._fitting(work, cluster):
                 plans.append(plan := self._describe(work, cluster, estimates))
                 if plan["days"] * DAY <= deadline and (plan["cost_usd"] or 0) <= budget:
                     return plan
         raise InputError(_shortfall(chip, plans, deadline, most))
+
+    def work_on(self, cluster: Cluster) -> Work:
+        """With a larger batch, if no mesh divides the config's."""
+        work = Work(self.config, cluster.chip)
+        if self.keep_layout or any(meshes(work, cluster)):
+            return work
+        return Work(self.config.with_keys("data", batch_size=_batch_for(work, cluster)), cluster.chip)
+
+    def tokens_within(self, work: Work, cluster: Cluster, seconds: float) -> int:
+        """0 if it does not fit."""
+        estimates = self._fitting(work, cluster)
+        return tokens_within(work, cluster, estimates[0], seconds) if estimates else 0
+
+    def _fitting(self, work: Work, cluster: Cluster) -> list[Estimate]:
+        mine = not self.keep_layout or self.config.works_on(1, cluster.devices)
+        estimates = self._estimates(work, cluster) if mine else []
+        return estimates if estimates and estimates[0].memory.fits(cluster.chip) else []
 
     def _estimates(self, work: Work, cluster: Cluster) -> list[Estimate]:
         """The plan is of the first. With `mesh: auto` that is the one which `train` would run."""

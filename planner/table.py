@@ -19,6 +19,8 @@ class Plans(list[Plan]):
     def __repr__(self) -> str:
         lines = [repr(self._comparison())]
         for plan in self:
+            if "size_overrides" in plan:
+                lines.append(f"\nThe best run on {plan['on']}:\n  {shlex.join(plan['size_overrides'])}")
             lines.append(f"\nLayouts on {plan['on']}:")
             lines += (f"{mfu:>7} {gib:>6} GiB  {overrides}" for overrides, mfu, gib in _layouts(plan))
             lines += (
@@ -56,6 +58,12 @@ def _rows(plans: list[Plan]) -> Iterator[TableRow]:
     def owned(index: int, name: str) -> Callable[[Plan], Any]:
         return lambda plan: plan["owning"][index][name] if plan["owning"] else None
 
+    if "loss" in plans[0]:
+        yield "parameters", key("parameters"), "{:,}"
+        yield "tokens", key("tokens"), "{:,.0f}"
+        yield "  a parameter", lambda plan: plan["tokens"] / plan["parameters"], "{}"
+        yield "loss", key("loss"), "{:.4f}"
+        yield "  nine times in ten", key("loss_range"), "{0[0]:.4f} to {0[1]:.4f}"
     yield "fits", lambda plan: "yes" if plan["fits"] else "NO", "{}"
     yield "memory a chip, GiB", lambda plan: f"{plan['memory_gib']:,.1f} of {plan['capacity_gib']:.1f}", "{}"
     yield from (

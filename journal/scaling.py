@@ -1,0 +1,182 @@
+"""The points of a scaling law, from runs, sweeps and files. Only runs whose losses measure the same thing are mixed."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+from ..common.errors import InputError, reason_of
+from ..common.paths import Path, as_path
+from ..common.run_files import holds_a_run
+from ..common.storage import children
+from ..configs import RunConfig
+from ..configs.data import Source
+from ..configs.families import CustomConfig
+from ..corpus import load_saved_tokenizer
+from ..planner.counts import parameters
+from ..planner.scaling.files import read_points
+from ..planner.scaling.fit import Fit, Point, listed
+from .folder import RunFolder
+from .lines import Row
+from .sweep import final, read_sweep
+
+_SAME_TOKENS = 0.01  # Runs of unlike batches end on whole steps, a little apart.
+_REPEATED = 1.01
+
+
+class _LeftOut(Exception):
+    """Says why a run is no point."""
+
+
+@dataclass(frozen=True)
+class _Run:
+    point: Point
+    config: RunConfig
+    start: Row
+    """The event."""
+    tokenizer: str
+    evaluated: bool
+    rolled_back: bool
+
+
+def fit_to(paths: Sequence[str]) -> Fit:
+    points, notes, folders = [], [], {}
+    for path in dict.fromkeys(map(as_path, paths)):
+        try:
+            if path.is_dir():
+                folders |= dict.fromkeys(_folders_in(path))
+            elif path.exists():
+                read, remarks = read_points(path)
+                points, notes = points + read, notes + remarks
+            else:
+                raise InputError(f"{path} does not exist. Name run folders, a sweep's folder or a CSV file.")
+        except OSError as error:
+            raise InputError(f"Cannot read {path} ({reason_of(error)}). Check that you may.") from None
+    if points and folders:
+        notes.append("A file does not say how its losses were measured. Check that it was as in the runs.")
+    runs, left_out = [], defaultdict(list)
+    for folder in folders:
+        unique = sum(other.name == folder.name for other in folders) == 1
+        name = folder.name if unique else str(folder)
+        try:
+            runs.append(_read(RunFolder(folder), name))
+        except _LeftOut as reason:
+            left_out[str(reason)].append(name)
+        except OSError as error:
+            raise InputError(f"Cannot read {folder} ({reason_of(error)}). Check that you may.") from None
+    notes += (f"Left out, {reason}: {', '.join(names)}." for reason, names in left_out.items())
+    _check_comparable(runs)
+    best = _best_of_each(runs)
+    if beaten := [run.point.name for run in runs if run not in best]:
+        notes.append(f"Left out, as a run of the same size and tokens did better: {listed(beaten)}.")
+    return Fit([*points, *(run.point for run in best)], [*notes, *_doubts(best)])
+
+
+def _folders_in(path: Path) -> list[Path]:
+    if holds_a_run(path):
+        return [path]
+    # A sweep's runs that never started are named too.
+    planned = [path / run.name for run in sweep.runs] if (sweep := read_sweep(path)) else []
+    if not (folders := [*planned, *(each for each in children(path) if each.is_dir() and holds_a_run(each))]):
+        raise InputError(f"{path} holds no runs. Name the folders that run.dir named, or the one above them.")
+    return folders
+
+
+def _read(folder: RunFolder, name: str) -> _Run:
+    events = folder.events()
+    if not (folder.holds_run() and (starts := [event for event in events if event["event"] == "start"])):
+        raise _LeftOut("as not started")
+    config, rows, start = folder.config(), folder.metrics(), starts[-1]
+    if not rows or rows[-1]["step"] < config.run.steps:
+        raise _LeftOut("as diverged or failed" if events[-1]["event"] == "fault" else "as unfinished")
+    if rows[-1]["step"] < (config.optimizer.decay_steps or 0) and config.optimizer.schedule != "constant":
+        raise _LeftOut("as ended before optimizer.decay_steps")
+    if config.model.init_from:
+        raise _LeftOut("as begun from trained weights, whose tokens are unknown")
+    if config.task.on_policy:
+        raise _LeftOut("as trained on their own samples")
+    loss, first = final(rows, "loss"), rows[0].get("loss") or math.inf
+    # A branch may well end above the loss that it began with.
+    if not loss or not 0 < loss < (math.inf if starts[0]["step"] else 1.5 * first):
+        raise _LeftOut("as diverged or failed")
+    if "parameters" not in start and isinstance(config.model, CustomConfig):
+        raise _LeftOut("as their parameters were not recorded")
+    size = start.get("parameters") or parameters(config.model)
+    return _Run(
+        Point(name, size, config.data.tokens_until(config.run.steps), loss),
+        config,
+        start,
+        start.get("tokenizer_digest") or load_saved_tokenizer(folder.path).fingerprint,
+        any("eval_loss" in row for row in rows),
+        any(event["event"] == "rollback" for event in events),
+    )
+
+
+def _check_comparable(runs: list[_Run]) -> None:
+    recorded = [run for run in runs if "eval_digests" in run.start]
+    way_out = "Their losses cannot be compared, so name one group alone."
+    for what, groups in {
+        "tokenizers": _groups(runs, lambda run: run.tokenizer),
+        "tasks": _groups(runs, lambda run: run.config.task.name),
+        "evaluation sets": _groups(runs, lambda run: run.evaluated)
+        or _groups(recorded, lambda run: (*sorted(run.start["eval_digests"].values()),))
+        or (len(recorded) < len(runs) and _groups(runs, _stated_sets)),
+        "training data, and no evaluation set": not any(run.evaluated for run in runs)
+        and _groups(runs, _stated_training),
+    }.items():
+        if groups:
+            raise InputError(f"The runs have different {what}: {groups}. {way_out}")
+
+
+def _best_of_each(runs: list[_Run]) -> list[_Run]:
+    best: list[_Run] = []
+    for run in sorted(runs, key=lambda run: run.point.loss):
+        same_size = (other.point for other in best if other.point.parameters == run.point.parameters)
+        if not any(math.isclose(x.tokens, run.point.tokens, rel_tol=_SAME_TOKENS) for x in same_size):
+            best.append(run)
+    return best
+
+
+def _doubts(runs: list[_Run]) -> Iterator[str]:
+    epochs = {run.point.name: max(run.start.get("epochs", {}).values(), default=0) for run in runs}
+    if repeated := [f"{name} ({n:.3g} epochs)" for name, n in epochs.items() if n > _REPEATED]:
+        yield f"These runs repeated their data, and the law takes every token to be new: {', '.join(repeated)}."
+    if unsteady := [run.point.name for run in runs if run.rolled_back]:
+        yield f"These runs were rolled back on the way, so their rate may be too high: {listed(unsteady)}."
+    if runs and not runs[0].evaluated:
+        yield "The runs have no data.eval, so each counts with its last steps' training loss, which is noisier."
+    elif older := [run.point.name for run in runs if "eval_digests" not in run.start]:
+        yield f"These runs recorded no digest of their evaluation sets, so paths were compared: {listed(older)}."
+    for what, groups in {
+        "data.seq_len": _groups(runs, lambda run: run.config.data.seq_len),
+        "data.train": _groups(runs, _stated_training),
+        "model.family": _groups(runs, lambda run: run.config.model.family),
+        "optimizer.name": _groups(runs, lambda run: run.config.optimizer.name),
+    }.items():
+        if groups:
+            yield f"One law describes one recipe, but the runs differ in {what}: {groups}."
+
+
+def _groups(runs: list[_Run], key: Callable[[_Run], Hashable]) -> str:
+    """Their names by `key`, or nothing if all agree."""
+    groups = defaultdict(list)
+    for run in runs:
+        groups[key(run)].append(run.point.name)
+    return " against ".join(map(listed, groups.values())) if len(groups) > 1 else ""
+
+
+def _stated_sets(run: _Run) -> Hashable:
+    data = run.config.data
+    return (
+        data.held_out,
+        run.config.eval_tokens,
+        _paths(data.train_sources if data.held_out else data.eval_sources),
+    )
+
+
+def _stated_training(run: _Run) -> Hashable:
+    return _paths(run.config.data.train_sources)
+
+
+def _paths(sources: Sequence[Source]) -> Hashable:
+    return frozenset(source.model_dump_json(exclude={"name", "weight"}) for source in sources)
