@@ -21,7 +21,7 @@ from .served import ServedModel
 def model_here(config: RunConfig) -> ShardedModel:
     # Evaluation pads its batches, so a batch may grow to suit a mesh that the run never met.
     parts = config.mesh.filled(jax.device_count()).batch_shards * config.step.microbatches
-    config = config.with_keys("data", batch_size=math.ceil(config.data.batch_size / parts) * parts)
+    config = config.with_keys("data", batch_size=math.ceil(config.data.largest_batch / parts) * parts)
     return ShardedModel(config, Layout.of(config.mesh_on(jax.device_count()), jax.devices()))
 
 
