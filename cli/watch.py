@@ -9,6 +9,7 @@ from typing import TextIO
 
 from ..common.errors import InputError, RunError
 from ..journal import RunFolder
+from ..journal.sweep import read_sweep
 from ..launch.launcher import Progress
 from ..launch.record import Launch, load_launch
 from ..launch.status import run_status
@@ -34,11 +35,15 @@ def add_to(commands: Commands) -> None:
 
 def status(args: argparse.Namespace) -> None:
     """Print a run's state, step, loss, speed, time left and goodput."""
-    report = run_status(RunFolder(args.folder), args.trust)
+    report = run_status(folder := RunFolder(args.folder), args.trust)
     if args.json:
         print(json.dumps(report))
         return
     parts = [report["state"] + (f" ({report['detail']})" if report["detail"] else "")]
+    if sweep := read_sweep(folder.path):
+        parts.append(
+            f"{sum(run.settled for run in sweep.runs)} of {len(sweep.runs)} runs done  {report['run']}"
+        )
     if report["steps"]:
         parts.append(f"step {report['step']}/{report['steps']}")
     if report["loss"] is not None:
@@ -51,6 +56,8 @@ def status(args: argparse.Namespace) -> None:
     if report["restarts"]:
         parts.append(f"{report['restarts']} restart" + ("s" if report["restarts"] > 1 else ""))
     print("  ".join(parts))
+    if sweep:
+        print(sweep.table())
     if report["slow_hosts"]:
         print(f"Slow: {', '.join(report['slow_hosts'])}")
     if report["fault"]:
@@ -102,5 +109,6 @@ def _launch_of(args: argparse.Namespace) -> Launch:
     folder = RunFolder(args.folder)
     if launch := load_launch(folder, args.trust):
         return launch
-    folder.require_run()
+    if not read_sweep(folder.path):
+        folder.require_run()
     raise InputError(f"{folder.path} was not started by `meshrun launch`. Use its terminal: Ctrl-C saves.")

@@ -9,6 +9,7 @@ from .paths import Path
 from .storage import fresh
 
 CONFIG, VERSIONS, LAUNCH = "config.yaml", "versions.json", "launch.json"
+SWEEP, SWEEP_REPORT, LADDER = OF_A_SWEEP = "sweep.json", "report.html", "ladder.yaml"
 # A launcher may write these before the run has started.
 BEFORE_THE_START = (
     LAUNCH,
@@ -41,7 +42,7 @@ def holds_a_run(folder: Path) -> bool:
 
 def without_run_files(paths: Sequence[str]) -> list[str]:
     """A run folder may lie among the data, or the data in a run folder."""
-    names, is_run = {*OF_A_RUN, *BEFORE_THE_START}, functools.cache(_has_a_run_or_launch)
+    names, is_run = {*OF_A_RUN, *OF_A_SWEEP, *BEFORE_THE_START}, functools.cache(_has_a_run_or_launch)
 
     def is_of_a_run(path: str) -> bool:
         parts = path.split("/")
@@ -51,7 +52,8 @@ def without_run_files(paths: Sequence[str]) -> list[str]:
 
 
 def _has_a_run_or_launch(folder: str) -> bool:
-    with contextlib.suppress(OSError, ValueError, AttributeError):
-        if {"launcher", "handle"} <= json.loads((Path(folder) / LAUNCH).read_bytes()).keys():
-            return True
+    for name, keys in ((LAUNCH, {"launcher", "handle"}), (SWEEP, {"format", "ladder", "runs"})):
+        with contextlib.suppress(OSError, ValueError, AttributeError):
+            if keys <= json.loads((Path(folder) / name).read_bytes()).keys():
+                return True
     return is_run_folder(Path(folder))

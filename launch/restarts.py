@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..common.errors import Exit, InputError
 from ..journal import RunFolder
 from ..journal.lines import last_rows
+from ..journal.sweep import read_sweep
 
 
 @dataclass(frozen=True)
@@ -89,13 +90,21 @@ class Tally:
 
 
 def saved_step(folder: RunFolder) -> int:
+    """For a sweep, a sum that grows with every save, and with every run that is given up."""
+    if sweep := read_sweep(folder.path):
+        return sum(run.settled + saved_step(RunFolder(folder.path / run.name)) for run in sweep.runs)
     local = [event["step"] for event in last_rows(folder.events_path) if event["event"] == "local_save"]
     return max([0, *local, *folder.checkpoint_steps()])
 
 
 def _unfit(folder: RunFolder, sizes: tuple[int, ...]) -> list[int]:
-    starts = [event for event in folder.events() if event["event"] == "start"] if sizes else []
-    if not starts:
+    if not sizes:
+        return []
+    if sweep := read_sweep(folder.path):
+        return sorted(
+            {size for run in sweep.runs for size in _unfit(RunFolder(folder.path / run.name), sizes)}
+        )
+    if not (starts := [event for event in folder.events() if event["event"] == "start"]):
         return []
     config, each = folder.config(), starts[-1]["devices"] // starts[-1]["processes"]
     return [size for size in sizes if not config.works_on(size, size * each)]

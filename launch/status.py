@@ -10,7 +10,8 @@ from ..journal import RunFolder
 from ..journal.endings import STATE_BY_LAST_EVENT
 from ..journal.faults import first_fault
 from ..journal.goodput import read_goodput
-from ..journal.lines import last_rows
+from ..journal.lines import last_rows, seconds_left
+from ..journal.sweep import read_sweep
 from .record import Launch, load_launch
 
 _SCHEDULER_SECONDS = 0.5
@@ -18,39 +19,54 @@ _BY_STATUS: dict[Any, str] = {Exit.FINISHED: "finished", Exit.START_AGAIN: "stop
 
 
 def run_status(folder: RunFolder, trust: bool = False) -> dict[str, Any]:
-    launch = load_launch(folder, trust)
-    if not launch:
+    """For a sweep, the step, loss and speed are those of the run that it is at."""
+    launch, sweep = load_launch(folder, trust), read_sweep(folder.path)
+    if not (launch or sweep):
         folder.require_run()
         if not holds_a_run(folder.path):
             raise InputError(f"{folder.path} holds no run: its config.yaml is not meshrun's. Name a run.dir.")
-    events, metrics = last_rows(folder.events_path), last_rows(folder.metrics_path)
+    events = last_rows(folder.events_path)
     state, detail = _state(launch, events)
     started = max(
         [launch.time if launch else 0, *(each["time"] for each in events if each["event"] == "start")]
     )
     fault = first_fault(folder, since=started) if state in ("failed", "unknown") else None
+    job = {"state": state, "detail": detail, "launcher": launch and launch.kind}
+    if not sweep:
+        return job | _progress(folder, events) | {"fault": fault and fault._asdict()}
+    current = next((run for run in sweep.runs if run.state == "running"), None)
+    current = current or next((run for run in sweep.runs if not run.settled), sweep.ranked()[0])
+    run = RunFolder(folder.path / current.name)
+    return (job | _progress(run, last_rows(run.events_path))) | {
+        "restarts": _restarts(events),
+        "fault": fault and fault._asdict(),
+        "run": current.name,
+        "runs": sweep.as_json(folder.path),
+    }
 
-    last = metrics[-1] if metrics else {}
+
+def _progress(folder: RunFolder, events: list[dict[str, Any]]) -> dict[str, Any]:
+    last = metrics[-1] if (metrics := last_rows(folder.metrics_path)) else {}
     stop = events[-1]["step"] if events and events[-1]["event"] in ("stop", "end") else 0
     step, goodput = max(last.get("step", 0), stop), read_goodput(folder) or {}
     steps = _steps(folder) if folder.holds_run() else None
     return {
-        "state": state,
-        "detail": detail,
-        "launcher": launch and launch.kind,
         "step": step,
         "steps": steps,
         "loss": last.get("loss"),
         **({"reward": last["reward"]} if "reward" in last else {}),
         "tokens_per_s": last.get("tokens_per_s"),
         "mfu": last.get("mfu"),
-        "seconds_left": max(steps - step, 0) * last["step_seconds"] if steps and last else None,
+        "seconds_left": seconds_left(last | {"step": step}, steps) if steps and last else None,
         "goodput": goodput.get("goodput"),
-        "restarts": max(goodput.get("restarts", 0), sum(each["event"] == "restart" for each in events)),
+        "restarts": max(goodput.get("restarts", 0), _restarts(events)),
         "seconds": goodput.get("seconds", {}),
         "slow_hosts": goodput.get("slow_hosts", []),
-        "fault": fault and fault._asdict(),
     }
+
+
+def _restarts(events: list[dict[str, Any]]) -> int:
+    return sum(each["event"] == "restart" for each in events)
 
 
 def _steps(folder: RunFolder) -> int:
