@@ -20,16 +20,16 @@ from .target import Target
 
 COLOURS = ("#2563eb", "#e08a00", "#059669", "#9333ea", "#0891b2", "#be5985", "#65751b", "#475569")
 _DASHES = ("dot", "dashdot", "longdash")
-_RED, _INK, _GRID = "#dc2626", "#334155", "#e9edf2"
+RED, _INK, _GRID = "#dc2626", "#334155", "#e9edf2"
 _MARKS = {
     "restart": {"symbol": "circle-open", "size": 15, "color": _INK, "line_width": 1.5},
     # Plotly's hover prefers the line under a mark larger than 6, so the outline makes up the size.
-    "fault": {"symbol": "circle", "size": 6, "color": _RED, "line_color": _RED, "line_width": 2},
-    "not finite": {"symbol": "diamond-open", "size": 8, "color": _RED},
+    "fault": {"symbol": "circle", "size": 6, "color": RED, "line_color": RED, "line_width": 2},
+    "not finite": {"symbol": "diamond-open", "size": 8, "color": RED},
 }
 _PARTS = {
     **{"steps": "#10a37a", "startup": "#94a3b8", "compile": "#64748b", "save": "#60a5fa", "data": "#f5c04a"},
-    **{"eval": "#a78bfa", "checks": "#67d4e4", "redone": "#f9883c", "downtime": _RED},
+    **{"eval": "#a78bfa", "checks": "#67d4e4", "redone": "#f9883c", "downtime": RED},
 }
 _FURTHER = {
     "lr": ("Learning rate", ".3~g"),

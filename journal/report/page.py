@@ -13,6 +13,7 @@ from ...common.paths import Path, as_path
 from ...common.storage import make_folder, write_atomically
 from . import tables
 from .charts import Charts, colours_of
+from .norms import norm_maps
 from .runs import Run, read_runs
 from .target import choose_target
 
@@ -40,6 +41,7 @@ def render(runs: Sequence[Run], loss: float | None) -> str:
         by_loss=loss is not None or any(run.last("reward") is None for run in runs),
         tables=tables,
         charts=Charts(runs, target),
+        norm_maps=norm_maps(runs),
         colours=colours_of(runs),
     )
 

@@ -67,8 +67,8 @@ def building_only(place: Int[Array, ""]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def watching_layers(watcher: Watcher | None) -> Iterator[None]:
-    """For stacks that are traced meanwhile."""
-    token = _watcher.set(watcher)
+    """For stacks that are traced meanwhile. None changes nothing."""
+    token = _watcher.set(watcher or _watcher.get())
     try:
         yield
     finally:
