@@ -13,8 +13,8 @@ from ..journal import RunFolder, find_checkpoint
 
 FORMAT = 1
 # What the saved arrays and the data position depend on, besides the model.
-_FIXED_KEYS = ("optimizer.name", "task.name", "run.seed", "data.seq_len", "data.batch_size")
-_FIXED_KEYS += ("task.samples", "task.learns_from")
+_FIXED_KEYS = ("optimizer.name", "task.name", "run.seed", "data.seq_len", "task.samples", "task.learns_from")
+_LENGTH_KEYS = ("data.seq_len", "model.rope_theta", "model.local_rope_theta", "model.rope_scaling")
 
 
 @dataclass(frozen=True)
@@ -95,8 +95,13 @@ def none_is_intact(folder: RunFolder, damage: dict[int, str]) -> InputError:
     )
 
 
+def branch_keys(config: RunConfig) -> tuple[str, ...]:
+    """Those of the fixed keys that a branch may change, as no array's shape depends on them."""
+    return _LENGTH_KEYS if config.model.longest_row else (*_LENGTH_KEYS, "model.max_positions")
+
+
 def fixed_keys(config: RunConfig) -> dict[str, Any]:
-    """Those that cannot change at a resume or a branch."""
+    """Those that cannot change at a resume."""
     keys = config.to_keys()
     del keys["model.init_from"]  # It may move, or go: its digest is compared instead.
     fixed = {key: value for key, value in keys.items() if key.startswith("model.") or key in _FIXED_KEYS}

@@ -1,12 +1,15 @@
 """Restores, saves and rolls back one run. Every host makes the same calls, and gets the same answers."""
 
 import contextlib
+import dataclasses
 import functools
 import math
 import time
 from collections.abc import Callable
 from typing import Any, Protocol, Self
 
+import jax
+import jax.numpy as jnp
 from jax.profiler import TraceAnnotation
 from jaxtyping import Array, Int
 
@@ -23,12 +26,12 @@ from ..planner.totals import seconds_between_failures
 from ..runtime import hosts
 from ..runtime.annotations import PAUSE
 from ..runtime.console import say
-from ..sharding.placement import stored_shapes, to_live, to_stored
+from ..sharding.placement import shardings, stored_shapes, to_live, to_stored
 from .anomalies import Anomaly, SilentDataCorruption
 from .arrays import read_checked
 from .checksums import Checksummer
 from .frozen import read_frozen, store_frozen
-from .info import CheckpointInfo, candidate_steps, find_info, load_info, none_is_intact, past_data
+from .info import CheckpointInfo, candidate_steps, find_info, fixed_keys, load_info, none_is_intact, past_data
 from .tiers import KEPT_FOR, DurableTier, LocalTier, from_host
 from .writer import AsyncWriter, SaveFailed, SaveSchedule
 
@@ -165,7 +168,7 @@ class CheckpointManager[S: State]:
         state, _ = self._first_intact(anomaly.targets(kept, recovery.patience))
         step = int(state.step)
         steps = anomaly.steps_to_skip(step, recovery.patience)
-        skips = ((data.batch_at(steps[0]), data.batch_at(steps[1])),) if steps else ()
+        skips = (data.batches_of(*steps),) if steps else ()
         self._stored_config = self._stored_config.model_copy(update={"data": data.skipping(skips)})
         skipping = "".join(f", and leaving out batches {first} to {last}" for first, last in skips)
         say(f"{cause} Going back to step {step}{skipping}.")
@@ -315,16 +318,26 @@ class CheckpointManager[S: State]:
         raise none_is_intact(self._folder, damage)
 
     def _restore(self, info: CheckpointInfo) -> tuple[S, str]:
-        placements = self._source.placements
-        if odd := sorted(by_name(placements).keys() ^ info.checksums.keys()):
+        placements, config = self._source.placements, self._stored_config
+        like = stored_shapes(placements)
+        # An average that has been turned on is not there to read, and one that has been turned off stays unread.
+        wanted = like if info.config.optimizer.ema else dataclasses.replace(like, ema=None)
+        saved = {name for name in info.checksums if like.ema or not name.startswith("ema/")}
+        if odd := sorted(by_name(wanted).keys() ^ saved):
             raise InputError(
                 f"Cannot go on from {info.path}: only {'it' if odd[0] in info.checksums else 'this run'} has {odd[0]}. "
                 "If your own model or optimiser has changed, undo that, or start a new run with another run.dir."
             )
-        stored: Any = read_checked(info.path, info.checksums, stored_shapes(placements), self.checksummer)
+        stored: Any = read_checked(info.path, info.checksums, wanted, self.checksummer)
+        if like.ema and not wanted.ema:
+            copy = self._layout.jit(lambda x: jax.tree.map(jnp.copy, x), out_shardings=shardings(like.ema))
+            stored = dataclasses.replace(stored, ema=copy(stored.params))
         state: S = to_live(placements, stored)
         same_data = self._past_data(info.step) == info.past_data
-        unchanged = same_data and self._stored_config.optimizer == info.config.optimizer
+        same_updates = config.optimizer == info.config.optimizer.model_copy(
+            update={"ema": config.optimizer.ema}
+        )
+        unchanged = same_data and same_updates and fixed_keys(config) == fixed_keys(info.config)
         return state if unchanged else state.expecting_a_jump(), str(info.path)
 
     def _from_local_tier(self, durable_step: int) -> tuple[S, str] | None:
@@ -333,7 +346,7 @@ class CheckpointManager[S: State]:
         saves = hosts.from_leader(self._folder.standing_saves(local.event)[-2:] if hosts.is_leader() else [])
         for save in reversed(saves):
             step, placements = save["step"], self._source.placements
-            same_run = save["signature"] == local.signature(self._stored_config, self._past_data(step))
+            same_run = save["signature"] == local.signature(self._stored_config, self._past_data(step), step)
             if same_run and durable_step < step < self._stored_config.run.steps:
                 shards = local.read(step, save["attempt"])
                 if not hosts.first(not shards) and shards:

@@ -116,12 +116,13 @@ class LocalTier:
         return lambda: np.savez(self.path(step), **shards)
 
     def commit(self, info: CheckpointInfo) -> dict[str, Any]:
-        signature = self.signature(info.config, info.past_data)
+        signature = self.signature(info.config, info.past_data, info.step)
         return {"attempt": self._attempt, "useful_seconds": info.useful_seconds, "signature": signature}
 
-    def signature(self, config: RunConfig, past_data: dict[str, Any]) -> str:
+    def signature(self, config: RunConfig, past_data: dict[str, Any], step: int) -> str:
         """All that must be as it was, for the shards to be this run's state."""
-        about = fixed_keys(config), past_data, str(self._mesh)
+        batches, averaging = config.data.stretches(0, step), bool(config.optimizer.ema)
+        about = fixed_keys(config), past_data, batches, averaging, str(self._mesh)
         return hashlib.sha256(json.dumps(about).encode()).hexdigest()[:16]
 
     def discard(self, step: int) -> None:

@@ -76,13 +76,21 @@ def run_tokenizer(args: argparse.Namespace) -> None:
 def run_show(args: argparse.Namespace) -> None:
     """Print exactly what a step trains on."""
     config, corpus = data_of(config_of(args))
+    if (first := config.data.branch_step + 1) > args.step:
+        raise InputError(
+            f"Step {args.step} was the parent's, with another batch size or length. "
+            f"Use --step {first} or later, or name the parent's config."
+        )
     for note in corpus.notes:
         say(note)
     configure_jax()
     from ..trainer.data.loader import TrainBatches
     from ..trainer.tasks import make_task
 
-    batches, rows = TrainBatches(make_task(config), corpus), range(config.stored_data.batch_size)
+    batches, rows = (
+        TrainBatches(make_task(config), corpus),
+        range(config.stored_data.batch_size_at(args.step)),
+    )
     batch = batches.read(args.step - 1, rows)
     if config.task.on_policy:  # The completions depend on the step's weights.
         tokens, records = zip(*map(unpack_prompt, batch["prompt"]), strict=True)

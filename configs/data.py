@@ -205,7 +205,7 @@ class DataConfig(Section):
 
     def stretches(self, start: int = 0, stop: int = MOST_STEPS) -> list[Stretch]:
         """The shapes of the batches from `start` steps done until `stop` are, a branch's parent's included."""
-        sizes, branch = self.batch_schedule, self.before_branch[-1].stop if self.before_branch else 0
+        sizes, branch = self.batch_schedule, self.branch_step
         ends = [*sizes, stop][1:]
         own = (
             Stretch(max(at, branch), end, sizes[at], self.seq_len)
@@ -218,6 +218,15 @@ class DataConfig(Section):
                 first = found.pop().start if found and found[-1][2:] == each[2:] else first
                 found.append(each._replace(start=first, stop=last))
         return found
+
+    @property
+    def branch_step(self) -> int:
+        """The last one of `before_branch`."""
+        return self.before_branch[-1].stop if self.before_branch else 0
+
+    def sizes_until(self, step: int) -> list[int]:
+        """Those of the run's own batches, the largest first."""
+        return sorted({each.batch_size for each in self.stretches(self.branch_step, step)}, reverse=True)
 
     def batch_size_at(self, step: int) -> int:
         """Counted from 1."""

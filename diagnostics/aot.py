@@ -33,6 +33,7 @@ from .topologies import absent_gpus, absent_tpus, compile_for
 # Below this share of the FLOPs, a float32 matmul only sums up some statistics.
 _NEGLIGIBLE = 1e-4
 _SAMPLING = "This is the training step alone. `meshrun plan` estimates the memory and the time of sampling."
+_LARGEST = "This is the step with the largest of the sizes in data.batch_size."
 
 
 class Compiled(NamedTuple):
@@ -111,6 +112,7 @@ def compile_report(config: RunConfig, cluster: TpuCluster | Cluster) -> dict[str
         "collectives": [vars(each) | vars(use) for each, use in collectives],
         "notes": [
             *step.model.notes,
+            *([_LARGEST] if isinstance(config.data.batch_size, dict) else []),
             *([_SAMPLING] if config.task.on_policy else []),
             *(
                 [f"Loading the frozen weights takes {gib(loading)} GiB."]

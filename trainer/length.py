@@ -73,7 +73,8 @@ def _steps(config: RunConfig, corpus: Corpus, first: int) -> int:
         if drawn and steps <= start:  # A source that starts after the end adds nothing.
             break
         drawn |= {source for source, weight in enumerate(weights) if weight}
-        steps = first + math.ceil(epochs * sum(rows[source] for source in drawn) / data.batch_size)
+        tokens = math.ceil(epochs * sum(rows[source] for source in drawn)) * data.seq_len
+        steps = data.steps_for(data.tokens_until(first) + tokens)
     return steps
 
 
@@ -81,8 +82,11 @@ def _epochs(data: DataConfig, corpus: Corpus, first: int, last: int) -> dict[str
     phases, epochs = _phases(data, first, last), {}
     for n, (label, rows) in enumerate(zip(corpus.train, _rows(data, corpus), strict=True)):
         if data.train_sources[n].path != SYNTHETIC:
-            steps = sum((stop - start) * weights[n] / sum(weights) for start, stop, weights in phases)
-            epochs[label] = steps * data.batch_size / rows
+            tokens = sum(
+                (data.tokens_until(stop) - data.tokens_until(start)) * weights[n] / sum(weights)
+                for start, stop, weights in phases
+            )
+            epochs[label] = tokens / data.seq_len / rows
     return epochs
 
 

@@ -1,6 +1,6 @@
 """A run must find the data that its steps have seen, and each of its hosts the same."""
 
-from ..checkpointing.info import CheckpointInfo, past_data
+from ..checkpointing.info import CheckpointInfo, branch_keys, fixed_keys, past_data
 from ..common.errors import InputError, RunError
 from ..configs import RunConfig
 from ..configs.data import Source
@@ -54,6 +54,51 @@ def with_pins(config: RunConfig, origin: CheckpointInfo | None) -> RunConfig:
         if (pins := tuple(map(pin, sources))) != sources:
             config = config.with_keys("data", **{key: pins})
     return config
+
+
+def with_parent_batches(config: RunConfig, origin: CheckpointInfo | None, resuming: bool) -> RunConfig:
+    """A branch's row numbers and token counts go on from its parent's, whatever shape those batches had."""
+    before = origin.config.data.before_branch if origin else ()
+    if origin and not resuming:
+        before = tuple(origin.config.data.stretches(0, origin.step))
+        own = config.data.model_copy(update={"before_branch": ()}).stretches(0, origin.step)
+        before = () if tuple(own) == before else before
+    if before == config.data.before_branch:
+        return config
+    config = config.with_keys("data", before_branch=before)
+    if tokens := config.run.tokens:
+        config = config.with_keys("run", steps=config.data.steps_for(tokens))
+    # A table of positions defaults to the length of a row, but a branch to shorter ones has its parent's.
+    length, table = config.data.seq_len, origin and origin.config.model.longest_row
+    if table and config.model.longest_row == length < table:
+        config = config.with_keys("model", max_positions=table)
+    return config
+
+
+def check_same_model_and_batches(config: RunConfig, origin: CheckpointInfo, resuming: bool) -> None:
+    data, table = config.data, origin.config.model.longest_row
+    if table and data.seq_len > table:
+        raise refusal(
+            origin,
+            f"it has learnt model.max_positions={table} positions, which cannot grow to data.seq_len={data.seq_len} "
+            "as rotary ones can",
+        )
+    now, then = fixed_keys(config), fixed_keys(origin.config)
+    changed = {k: f"{k} was {then.get(k)}, now {now.get(k)}" for k in now | then if now.get(k) != then.get(k)}
+    if fixed := [change for key, change in changed.items() if key not in branch_keys(origin.config)]:
+        raise refusal(origin, "; ".join(fixed))
+    if changed and resuming:
+        cause = "; ".join(changed.values())
+        raise InputError(f"Cannot go on from {origin.path}: {cause}. Undo that, or {_branch(origin)}")
+    if data.stretches(0, origin.step) != origin.config.data.stretches(0, origin.step):
+        was = origin.config.data
+        sizes = {start: size for start, size in was.batch_schedule.items() if start < origin.step}
+        sizes[origin.step] = data.batch_size_at(origin.step + 1)
+        sizes |= {start: size for start, size in data.batch_schedule.items() if start > origin.step}
+        raise InputError(
+            f"Cannot go on from {origin.path}: data.batch_size was {was.batch_size}, now {data.batch_size}, which "
+            f"changes steps that are done. To change only those to come, set 'data.batch_size={sizes}'."
+        )
 
 
 def check_hosts_agree(corpus: Corpus) -> None:

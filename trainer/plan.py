@@ -8,7 +8,6 @@ from ..checkpointing.info import (
     CheckpointInfo,
     candidate_steps,
     find_info,
-    fixed_keys,
     load_info,
     none_is_intact,
 )
@@ -21,7 +20,7 @@ from ..corpus.tokenizer.files import is_as_written
 from ..journal import Damaged, RunFolder
 from ..journal.trackers import check_trackers
 from .length import Length, with_length
-from .past import corpus_after, refusal, seen_by, with_pins
+from .past import check_same_model_and_batches, corpus_after, refusal, seen_by, with_parent_batches, with_pins
 from .record import source_digest
 from .rollouts.rewards import Rewards
 
@@ -46,9 +45,11 @@ def plan_run(config: RunConfig) -> RunPlan:
     folder.check_not_foreign()
     kept, origin = folder.checkpoint_steps(), _origin(config, folder)
     resumed = origin if origin and origin.folder.path == folder.path else None
-    config = _with_derived_keys(config, origin)
+    config = _with_derived_keys(config, origin, bool(resumed))
     if origin:
-        _check_same_run(config, origin)
+        check_same_model_and_batches(config, origin, bool(resumed))
+        if config.run.key == "run.steps":  # No need to wait for the data.
+            _check_not_past(config, origin)
     check_teacher(config)
     source = source_digest(config, origin)
     if origin and not config.model.init_from:
@@ -70,13 +71,14 @@ def data_of(config: RunConfig) -> tuple[RunConfig, Corpus]:
     tokenizer, resuming = None, bool(origin and origin.folder.path == folder.path)
     with contextlib.suppress(InputError):  # What could not go on from that run may still be shown.
         tokenizer = origin and _tokenizer_of(origin, config)
-    config = _with_derived_keys(config, origin)
+    config = _with_derived_keys(config, origin, resuming)
     corpus = open_corpus(config, tokenizer, seen_by(origin, config) if origin and resuming else None)
     return with_length(config, corpus, origin, resuming)[0], corpus
 
 
-def _with_derived_keys(config: RunConfig, origin: CheckpointInfo | None) -> RunConfig:
+def _with_derived_keys(config: RunConfig, origin: CheckpointInfo | None, resuming: bool) -> RunConfig:
     config = with_pins(_with_recorded_skips(config, origin), origin)
+    config = with_parent_batches(config, origin, resuming)
     if not origin:
         return with_labels(config)
     model, then = config.model, origin.config.model
@@ -105,16 +107,6 @@ def _origin(config: RunConfig, folder: RunFolder) -> CheckpointInfo | None:
     if damage:
         raise none_is_intact(folder, damage)
     return find_info(config.run.branch_from) if config.run.branch_from else None
-
-
-def _check_same_run(config: RunConfig, origin: CheckpointInfo) -> None:
-    now, then = fixed_keys(config), fixed_keys(origin.config)
-    if changed := [
-        f"{k} was {then.get(k)}, now {now.get(k)}" for k in now | then if now.get(k) != then.get(k)
-    ]:
-        raise refusal(origin, "; ".join(changed))
-    if config.run.key == "run.steps":  # No need to wait for the data.
-        _check_not_past(config, origin)
 
 
 def _check_not_past(config: RunConfig, origin: CheckpointInfo) -> None:

@@ -16,6 +16,7 @@ from ..journal.writer import Journal
 from ..runtime.console import say
 
 _MOST_SHOWN = 200
+_NO_NEWS = ("mesh.", "run.dir", "run.branch_from", "data.before_branch")
 
 
 def source_digest(config: RunConfig, origin: CheckpointInfo | None) -> str | None:
@@ -80,7 +81,7 @@ def record_start(
 
 def changed_keys(before: RunConfig, after: RunConfig) -> dict[str, tuple[Any, Any]]:
     old, new = (each.to_keys() | {"mesh": str(each.mesh)} for each in (before, after))
-    keys = (key for key in old | new if not key.startswith(("mesh.", "run.dir", "run.branch_from")))
+    keys = (key for key in old | new if not key.startswith(_NO_NEWS))
     return {key: (old.get(key), new.get(key)) for key in keys if old.get(key) != new.get(key)}
 
 

@@ -17,7 +17,7 @@ from .target import Target
 
 UNKNOWN = "\N{EN DASH}"
 MOST_INCIDENTS = 200
-_DECIDE_THE_LOSS = ("data.tokenizer", "data.eval", "data.seq_len", "task.name", "eval.batches")
+_DECIDE_THE_LOSS = ("data.tokenizer", "data.eval", "data.seq_len", "task.name", "eval.batches", "eval.tokens")
 _SHARE = re.compile(r"[\d.]+(e-\d+)?")
 
 type Cells = list[str | Run]

@@ -1,6 +1,6 @@
 """Reads any rows of any batch directly, with no iterator state, and puts batches on the devices ahead of the step."""
 
-import hashlib
+import itertools
 from bisect import bisect_left
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
@@ -16,6 +16,7 @@ from ...corpus.tokens import Excerpt
 from ..tasks import ExampleInfo, HostBatch, Task
 from ..tasks.task import Batch
 from .mixture import Mixture
+from .order import Order
 
 # Threads, and batches ahead. A bucket is all waiting; a disk is all Python, where threads only get in the way.
 _OF_A_BUCKET, _OF_A_DISK = (4, 16), (1, 2)
@@ -29,36 +30,35 @@ class TrainBatches:
         self._task, self._corpus = task, corpus
         self._data, self._seed = task.config.stored_data.skipping(skips), task.config.run.seed
         self._mixture = Mixture(
-            [(steps and self._first_row(steps), shares) for steps, shares in self._data.phases()]
+            [(steps and self._data.first_row(steps + 1), shares) for steps, shares in self._data.phases()]
         )
-        self._sources = [
-            (tokens, self._order(tokens, _hash(self._seed, i)))
-            for i, tokens in enumerate(corpus.train.values())
-        ]
+        self._sources = [(tokens, self._order(n, tokens)) for n, tokens in enumerate(corpus.train.values())]
 
     def read(self, batch: int, rows: Iterable[int]) -> HostBatch:
         """Batch 0 is what step 1 sees."""
-        first = self._first_row(batch)
+        first = self._data.first_row(batch + 1)
         infos = [ExampleInfo(self._corpus.tokenizer, first + row, self._seed) for row in rows]
         requests = [self._row(info.number) for info in infos]
         return self._task.collate([wait() for wait in requests], infos)
 
     def source(self, batch: int, row: int) -> str:
-        return list(self._corpus.train)[self._mixture[self._first_row(batch) + row][0]]
-
-    def _first_row(self, steps_done: int) -> int:
-        return self._data.first_row(steps_done + 1)
+        return list(self._corpus.train)[self._mixture[self._data.first_row(batch + 1) + row][0]]
 
     def _row(self, number: int) -> Callable[[], np.ndarray]:
         source, taken = self._mixture[number]
         tokens, order = self._sources[source]
-        return _window(tokens, order[taken], self._data.seq_len, self._corpus.width)
+        return _window(tokens, order.start(taken), self._data.seq_len, self._corpus.width)
 
-    def _order(self, tokens: Tokens, seed: int) -> Any:
-        """The numbers of a source's rows without end, in a new order each epoch."""
-        seq_len, width = self._data.seq_len, self._corpus.width
-        rows = len(tokens) // width if width else (len(tokens) - 1) // seq_len
-        return grain.MapDataset.range(rows).shuffle(seed).repeat()
+    def _order(self, source: int, tokens: Tokens) -> Order:
+        """As it is since the last branch to another length."""
+        data, width, stretches = self._data, self._corpus.width, self._data.stretches()
+        length = width or stretches[0].seq_len
+        order = Order(len(tokens) - (0 if width else 1), length, length, (self._seed, source))
+        for before, after in itertools.pairwise(stretches):
+            if after.seq_len != before.seq_len and self._corpus.packed:
+                taken = self._mixture.taken(data.first_row(before.stop) + before.batch_size)[source]
+                order = order.recut(width, taken) if width else order.resized(after.seq_len, taken)
+        return order
 
 
 class EvalBatches:
@@ -75,22 +75,15 @@ class EvalBatches:
 
     def read(self, batch: int, rows: Sequence[int]) -> HostBatch:
         infos = [ExampleInfo(self._corpus.tokenizer, batch * self._data.largest_batch + row) for row in rows]
-        requests = [
-            _window(self._tokens, each.number, self._data.seq_len, self._corpus.width) for each in infos
-        ]
+        seq_len, width = self._data.seq_len, self._corpus.width
+        requests = [_window(self._tokens, each.number * (width or seq_len), seq_len, width) for each in infos]
         return self._task.collate([wait() for wait in requests], infos)
 
 
-def _window(tokens: Tokens, row: int, seq_len: int, width: int) -> Callable[[], np.ndarray]:
+def _window(tokens: Tokens, start: int, seq_len: int, width: int) -> Callable[[], np.ndarray]:
     """A stored row, or `seq_len` tokens of a stream and the last one's target."""
-    start = row * (width or seq_len)
     stop = min(start + (width or seq_len + 1), len(tokens))
     return tokens.request(start, stop) if start < stop else lambda: np.zeros(width, np.int32)
-
-
-def _hash(*numbers: int) -> int:
-    # Grain adds the epoch to the seed, so neighbouring seeds would share their orders.
-    return int.from_bytes(hashlib.sha256(repr(numbers).encode()).digest()[:4])
 
 
 def prefetch(read: Read, batches: range, like: Batch, data: DataConfig) -> Generator[Batch]:

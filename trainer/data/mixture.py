@@ -21,11 +21,14 @@ class Mixture:
 
     def __getitem__(self, index: int) -> tuple[int, int]:
         """The source of a row, and how many rows that source has given before."""
-        phase = bisect.bisect_right(self._starts, index) - 1
-        shares, rows = self._shares[phase], index - self._starts[phase]
-        before, after = _counts(shares, rows), _counts(shares, rows + 1)
-        source = next(i for i, count in enumerate(before) if after[i] > count)
-        return source, self._taken[phase][source] + before[source]
+        before, after = self.taken(index), self.taken(index + 1)
+        return next((source, count) for source, count in enumerate(before) if after[source] > count)
+
+    def taken(self, rows: int) -> list[int]:
+        """Of the first so many, how many each source has given."""
+        phase = bisect.bisect_right(self._starts, rows) - 1
+        counts = _counts(self._shares[phase], rows - self._starts[phase])
+        return [before + count for before, count in zip(self._taken[phase], counts, strict=True)]
 
 
 def _shares_of_the_rest(weights: Sequence[float]) -> list[Fraction]:

@@ -52,16 +52,22 @@ class Gauges:
 def speed_metrics(
     config: RunConfig, devices: Sequence[Any], step: int, seconds: float, teacher: ModelConfig | None = None
 ) -> Row:
-    tokens, peak = config.data.tokens_per_step, peak_flops(devices[0].device_kind)
+    """`seconds` are those of a step with that one's batch size."""
+    data, peak = config.data, peak_flops(devices[0].device_kind)
+    rows = data.batch_size_at(step)
     if any(isinstance(each, CustomConfig) for each in (config.model, teacher)):
         peak = None  # Its operations are unknown.
-    flops = flops_per_step(config, teacher)
-    return {
-        "tokens": step * tokens,
+    flops = flops_per_step(config.with_keys("data", batch_size=rows), teacher)
+    metrics = {
+        "tokens": data.tokens_until(step),
         "step_seconds": seconds,
-        "tokens_per_s": tokens / seconds,
+        "tokens_per_s": rows * data.seq_len / seconds,
         "mfu": peak and flops / (seconds * peak * len(devices)),
     }
+    if isinstance(data.batch_size, int):
+        return metrics
+    rows_left = data.rows_until(config.run.steps) - data.rows_until(step)
+    return metrics | {"batch_size": rows, "seconds_left": seconds * rows_left / rows}
 
 
 def usd_per_hour(config: RunConfig, devices: Sequence[Any]) -> float | None:

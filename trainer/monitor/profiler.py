@@ -4,7 +4,7 @@ import contextlib
 import pathlib
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
@@ -27,8 +27,11 @@ from .verdict import judge
 class Profiler:
     """Whatever may be slow or fail, from looking for a request to storing the trace, is done on a thread."""
 
-    def __init__(self, model: ShardedModel, train_step: Any, folder: RunFolder, journal: Journal) -> None:
-        self._model, self._train_step, self._folder, self._journal = model, train_step, folder, journal
+    def __init__(
+        self, model: ShardedModel, programs: Mapping[int, Any], folder: RunFolder, journal: Journal
+    ) -> None:
+        """`programs` has the compiled step for each batch size. A trace ends where that changes."""
+        self._model, self._programs, self._folder, self._journal = model, programs, folder, journal
         self._thread = ThreadPoolExecutor(1, "profiler")
         self._errand: Future[int | None] = self._thread.submit(lambda: None)
         self._look_at, self._wanted = 0.0, model.config.log.profile
@@ -90,7 +93,7 @@ class Profiler:
         with self._never_failing():
             scratch = tempfile.TemporaryDirectory()
             jax.profiler.start_trace(scratch.name, create_perfetto_trace=True, profiler_options=options)
-            self._tracing = first, last, scratch
+            self._tracing = first, self._model.config.data.stretches(first - 1, last)[0].stop, scratch
 
     def _finish(self, first: int, last: int, scratch: tempfile.TemporaryDirectory[str]) -> None:
         with self._never_failing(), scratch:
@@ -100,7 +103,8 @@ class Profiler:
             path = self._folder.profiles_path / "plugins" / "profile" / f"steps-{first}-{last}"
             self._folder.require_ours()
             _store([trace, trace.with_name("perfetto_trace.json.gz")], path)
-            operations = read_operations(self._train_step.as_text())
+            program = self._programs[self._model.config.data.batch_size_at(first)]
+            operations = read_operations(program.as_text())
             spent = seconds_spent(jax.profiler.ProfileData.from_file(str(trace)), operations)
             found = {"first": first, "last": last, "path": str(path)} | judge(spent, operations, self._model)
             self._journal.event("profile", **found)

@@ -85,13 +85,13 @@ class Watchdog:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Around work that has a time limit of its own."""
-        self._paused = True
+        """Around work that has a time limit of its own, or that the steps so far say nothing about."""
+        before, self._paused = self._paused, True
         try:
             yield
         finally:
             self.progress()
-            self._paused = False
+            self._paused = before
 
     def limit(self) -> float:
         activity = self._goodput.activity

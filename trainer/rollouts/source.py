@@ -13,7 +13,7 @@ from ...models.trees import overlaid
 from ...runtime import hosts
 from ..data.loader import Read, placed, read_ahead
 from ..data.source import BatchSource, Weights
-from ..objective import Objective
+from ..objective import Objective, rows_in
 from ..tasks import Batch, HostBatch
 from ..tasks.samples import Sample
 from .rewards import RewardFailed, Rewards
@@ -36,7 +36,7 @@ class Rollouts(BatchSource):
         self, read: Read, numbers: range, weights: Weights, training: bool, like: Batch
     ) -> Generator[Batch]:
         config, served, base = self.config, self._model.served, None
-        prompts, rows = range(config.stored_data.batch_size), range(config.data.batch_size)
+        prompts, rows = range(rows_in(like) // config.task.samples), range(rows_in(like))
         with contextlib.closing(read_ahead(lambda n: read(n, prompts), numbers, config.data)) as stored:
             for number, batch in zip(numbers, stored, strict=True):
                 params, frozen = weights()
