@@ -75,6 +75,7 @@ class CheckpointManager[S: State]:
         goodput: GoodputTracker,
         fence: Callable[[], None],
         provenance: dict[str, str],
+        checksummer: Checksummer | None = None,
     ) -> None:
         """`config` is stored as it is, but for the skips. `fence` returns only if the folder is still this job's."""
         self._stored_config, self._corpus, self._folder, self._source = config, corpus, folder, source
@@ -82,7 +83,7 @@ class CheckpointManager[S: State]:
         self._provenance, self._place = provenance, str(folder.path)
         self._layout, self._settings = source.model.layout, config.checkpoint
         self._writers: list[AsyncWriter] = []  # The durable one first.
-        self.checksummer = Checksummer(self._layout)
+        self.checksummer = checksummer or Checksummer(self._layout)
 
     @property
     def skipped_batches(self) -> Ranges:

@@ -59,6 +59,19 @@ def config_of(args: argparse.Namespace) -> RunConfig:
     return load_config(*split_words(args.words))
 
 
+def add_grid(parser: Parser) -> None:
+    parser.add_argument(
+        "--over",
+        action="append",
+        default=[],
+        metavar="KEY=[VALUES]",
+        help="sweep over these values of a key; several make a grid",
+    )
+    parser.add_argument(
+        "--ladder", metavar="[DEPTHS]", help="sweep over sizes of the model, for `meshrun forecast`"
+    )
+
+
 def add_model(parser: Parser) -> None:
     parser.add_argument("model", metavar="MODEL", help=MODEL_HELP)
     parser.add_argument("words", nargs="*", default=[], metavar="key=value", help="overrides of its config")

@@ -2,7 +2,7 @@ import argparse
 import functools
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, get_args, get_origin
 
 from ..common.errors import Exit, InputError
@@ -10,6 +10,7 @@ from ..configs import RunConfig
 from ..journal import RunFolder
 from ..journal.faults import first_fault
 from ..journal.lock import wait_until_free
+from ..journal.sweep import check_is_no_sweep
 from ..launch import LAUNCHERS, launcher_class
 from ..launch.job import Job
 from ..launch.launcher import Launcher
@@ -21,7 +22,18 @@ from ..launch.record import Launch, load_launch, place_for_record
 from ..launch.restarts import RestartPolicy
 from ..launch.site import DEFAULT_SITE, load_site, validated
 from ..trainer.plan import plan_run
-from .arguments import Commands, Parser, add_config, add_cpu_devices, at_least, config_of, split_words
+from ..trainer.sweeps.survey import survey
+from .arguments import (
+    Commands,
+    Parser,
+    add_config,
+    add_cpu_devices,
+    add_grid,
+    at_least,
+    config_of,
+    split_words,
+)
+from .sweep import grid_of
 from .watch import follow
 
 _SETTING = "setting_"
@@ -35,6 +47,7 @@ def add_to(commands: Commands) -> None:
         parser = launchers.add_parser(kind, help=launcher.__doc__, description=launcher.__doc__)
         parser.set_defaults(run=functools.partial(run, kind))
         add_config(parser)
+        add_grid(parser)
         for name, field in launcher.Settings.model_fields.items():
             _add_setting(parser, name, field.annotation, field.description or "")
         parser.add_argument("--site", metavar="FILE", help=f"site settings; by default {DEFAULT_SITE}")
@@ -58,20 +71,31 @@ def add_to(commands: Commands) -> None:
 
 
 def run(kind: str, args: argparse.Namespace) -> int:
-    config, site = config_of(args), load_site(args.site)
+    grid = grid_of(args) if args.over or args.ladder is not None else None
+    configs, site = (
+        [point.config for point in grid.points] if grid else [config_of(args)],
+        load_site(args.site),
+    )
+    if grid and args.doctor:
+        raise InputError("--doctor checks the hosts, and trains no sweep. Leave out --over and --ladder.")
     launcher = launcher_class(kind)
     launcher = launcher(
         validated(launcher.Settings, getattr(site, kind, {}) | _flags(launcher, args), f"launch {kind}")
     )
     job = make_job(
-        "doctor" if args.doctor else "train",
+        "doctor" if args.doctor else "sweep" if grid else "train",
         *split_words(args.words),
-        flags=["--cpu-devices", str(args.cpu_devices)] if args.cpu_devices else [],
+        flags=[
+            *(f"--over={values}" for values in args.over),
+            *([f"--ladder={args.ladder}"] if args.ladder else []),
+            *(["--cpu-devices", str(args.cpu_devices)] if args.cpu_devices else []),
+        ],
         launcher=launcher,
         site=site,
-        restart=RestartPolicy(0) if args.doctor else _policy(config, launcher, args),
+        restart=RestartPolicy(0) if args.doctor else _policy(configs, launcher, args),
+        grid=grid,
     )
-    for warning in _warnings(config, job, launcher, args):
+    for warning in dict.fromkeys(_warnings(configs, job, launcher, args)):
         print(f"meshrun: warning: {warning}", file=sys.stderr)
     if args.dry_run:
         print(launcher.render(job).rstrip("\n"))
@@ -79,8 +103,11 @@ def run(kind: str, args: argparse.Namespace) -> int:
 
     folder = RunFolder(job.run_dir)
     _check_free(folder)
-    if launcher.sees_local_files and not args.doctor:
-        plan_run(config)  # Tokenises here, before anything is paid for.
+    if launcher.sees_local_files and grid:  # Tokenises here, before anything is paid for.
+        survey(grid)
+    elif launcher.sees_local_files and not args.doctor:
+        check_is_no_sweep(folder)
+        plan_run(configs[0])
     record, began = place_for_record(folder, launcher), time.time()
     launch = Launch(kind, launcher, launcher.submit(job), began)
     launch.save(record)
@@ -91,27 +118,35 @@ def run(kind: str, args: argparse.Namespace) -> int:
     return _wait(launch, folder) if args.wait else Exit.FINISHED
 
 
-def _policy(config: RunConfig, launcher: Launcher, args: argparse.Namespace) -> RestartPolicy:
+def _policy(configs: Sequence[RunConfig], launcher: Launcher, args: argparse.Namespace) -> RestartPolicy:
     """Also refuses a config that cannot train on these hosts."""
-    config.data.require_train()
-    if devices := args.cpu_devices * launcher.processes if args.cpu_devices else launcher.devices:
-        config.mesh_on(devices)
-    else:
-        config.check_hosts(launcher.processes)
-    smaller = smaller_sizes(config, launcher, args.min_processes, devices) if args.min_processes else ()
+    devices = args.cpu_devices * launcher.processes if args.cpu_devices else launcher.devices
+    sizes: list[set[int]] = []
+    for config in configs:
+        config.data.require_train()
+        if devices:
+            config.mesh_on(devices)
+        else:
+            config.check_hosts(launcher.processes)
+        sizes.append(
+            {*smaller_sizes(config, launcher, args.min_processes, devices)} if args.min_processes else set()
+        )
+    smaller = tuple(sorted(set.intersection(*sizes), reverse=True))
     return RestartPolicy(args.max_restarts, smaller=smaller, group=launcher.group or 1)
 
 
-def _warnings(config: RunConfig, job: Job, launcher: Launcher, args: argparse.Namespace) -> Iterator[str]:
+def _warnings(
+    configs: Sequence[RunConfig], job: Job, launcher: Launcher, args: argparse.Namespace
+) -> Iterator[str]:
     """Also refuses a job that cannot work."""
     yield from job.snapshot.warnings
     yield from launcher.check(job)
     if not args.cpu_devices:
         yield from check_accelerators(launcher)
-    if not args.doctor:
+    for config in () if args.doctor else configs:
         yield from check_paths(config, job, launcher)
-    if not (args.doctor or args.cpu_devices):
-        yield from check_memory(config, launcher, may_refuse=not args.ignore_memory)
+        if not args.cpu_devices:
+            yield from check_memory(config, launcher, may_refuse=not args.ignore_memory)
 
 
 def _check_free(folder: RunFolder) -> None:

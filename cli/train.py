@@ -1,7 +1,9 @@
 import argparse
+import contextlib
 import faulthandler
 import signal
 import traceback
+from collections.abc import Iterator
 
 import psutil
 
@@ -26,17 +28,24 @@ def add_to(commands: Commands) -> None:
 
 def run(args: argparse.Namespace) -> None:
     """Train a model, or resume the run in run.dir."""
-    faulthandler.enable(_STDERR)
-    faulthandler.register(signal.SIGUSR2, _STDERR)  # A launcher asks a frozen process for its stacks.
     config = config_of(args)
     if args.cpu_devices:
         simulate_cpu_devices(args.cpu_devices)
         config.mesh_on(args.cpu_devices * distributed.expected_processes())
+    with as_a_job(config.run.dir) as began:
+        train_since(config, began)
+
+
+@contextlib.contextmanager
+def as_a_job(run_dir: str) -> Iterator[float]:
+    """Gives the time at which the process began, and leaves its error where a launcher looks."""
+    faulthandler.enable(_STDERR)
+    faulthandler.register(signal.SIGUSR2, _STDERR)  # A launcher asks a frozen process for its stacks.
     try:
-        train_since(config, psutil.Process().create_time())
+        yield psutil.Process().create_time()
     except Exception as error:
-        present = is_remote(config.run.dir) or as_path(config.run.dir).exists()  # It may have been moved.
+        present = is_remote(run_dir) or as_path(run_dir).exists()  # It may have been moved.
         if hosts.launched() and present and not isinstance(error, Stopped):
             explained = isinstance(error, InputError | RunError)
-            record_fault(RunFolder(config.run.dir), str(error) if explained else traceback.format_exc())
+            record_fault(RunFolder(run_dir), str(error) if explained else traceback.format_exc())
         raise

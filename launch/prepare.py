@@ -1,5 +1,7 @@
 """From what a user typed to a Job."""
 
+import dataclasses
+import itertools
 import json
 import os
 import re
@@ -13,13 +15,14 @@ from ..common.paths import as_path, is_remote
 from ..common.plugins import is_plugin_name
 from ..configs import RunConfig
 from ..configs.loading import config_from, read_tree
+from ..configs.sweeps import Grid
 from ..journal.faults import AWS_SECRETS
 from .job import Job, job_name
 from .launcher import Launcher
 from .receipts import COMPILED, compiled_name
 from .restarts import RestartPolicy
 from .site import Site, looks_secret
-from .snapshot import SNAPSHOT_CONFIG, take_snapshot
+from .snapshot import SNAPSHOT_CONFIG, SWEEP_PATHS, take_snapshot
 
 _FORWARDED = re.compile(r"(JAX|XLA|LIBTPU)_\w+|TPU_SKIP_MDS_QUERY", re.ASCII)
 # Where each kind of storage is, for a config that names a path on it.
@@ -40,11 +43,13 @@ def make_job(
     launcher: Launcher,
     site: Site,
     restart: RestartPolicy,
+    grid: Grid | None = None,
 ) -> Job:
+    """For a sweep, `flags` say what the `grid` is made of."""
     tree = read_tree(name)
-    config = config_from(tree, overrides)
-    run_dir = str(as_path(config.run.dir))
-    places = _places(config)
+    configs = [point.config for point in grid.points] if grid else [config_from(tree, overrides)]
+    run_dir = str(grid.dir if grid else as_path(configs[0].run.dir))
+    places = {place for config in configs for place in _places(config)}
     needed = {key for place in places for key in _OF_A_PLACE.get(place, ())}
     forwarded = {k: v for k, v in sorted(os.environ.items()) if _FORWARDED.fullmatch(k) or k in needed}
     secret_names = [*site.secrets, *filter(looks_secret, forwarded)]
@@ -58,21 +63,35 @@ def make_job(
         derived["MESHRUN_ACCELERATORS"] = "1"
     if secrets:
         derived["MESHRUN_SECRETS"] = " ".join(secrets)
-    modules = [text.partition(":")[0] for text in _texts(config.to_dict()) if is_plugin_name(text)]
-    extras = [*launcher.extras, *_extras(config)]
-    folders = [*filter(None, [config.eval.shipped_folder])]
-    if folders and not os.path.isdir(folders[0]):
-        raise InputError(f"eval.include_path={folders[0]} is not a folder. Name one with tasks' YAML files.")
+    texts = dict.fromkeys(_texts([config.to_dict() for config in configs]))
+    modules = [text.partition(":")[0] for text in texts if is_plugin_name(text)]
+    extras = [*launcher.extras, *dict.fromkeys(extra for config in configs for extra in _extras(config))]
+    folders = [*dict.fromkeys(folder for config in configs if (folder := config.eval.shipped_folder))]
+    for folder in itertools.filterfalse(os.path.isdir, folders):
+        raise InputError(f"eval.include_path={folder} is not a folder. Name one with tasks' YAML files.")
+    snapshot = take_snapshot(yaml.safe_dump(tree, sort_keys=False), site, extras, modules, folders)
+    absolute = [[*_absolute_paths(config)] for config in configs]
+    if grid:  # The values stay as they were typed, since they name the runs' folders.
+        snapshot = dataclasses.replace(
+            snapshot, files={**snapshot.files, SWEEP_PATHS: json.dumps(absolute).encode()}
+        )
+    paths = {path: key for config in configs for path, key in _local_paths(config).items()}
     return Job(
-        arguments=[command, SNAPSHOT_CONFIG, *overrides, *_absolute_paths(config), *flags],
-        snapshot=take_snapshot(yaml.safe_dump(tree, sort_keys=False), site, extras, modules, folders),
+        arguments=[
+            command,
+            SNAPSHOT_CONFIG,
+            *overrides,
+            *([f"run.dir={run_dir}"] if grid else absolute[0]),
+            *flags,
+        ],
+        snapshot=snapshot,
         run_dir=run_dir,
         name=job_name(run_dir),
         processes=launcher.processes,
         environment=environment | derived,
         secrets=secrets,
         restart=restart,
-        paths=_local_paths(config) if command == "train" else {},
+        paths={} if command == "doctor" else paths,
     )
 
 

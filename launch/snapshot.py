@@ -4,6 +4,7 @@ start.sh           `bash start.sh ARGUMENTS...` runs `meshrun ARGUMENTS...` from
 setup.sh           the site's commands
 requirements.txt   the versions that an interpreter must have
 config.yaml        the config before overrides; an argument names it as `@snapshot`
+paths.json         for a sweep: the overrides that make each run's relative paths absolute
 code/              meshrun, and the user's own modules and benchmark tasks
 """
 
@@ -31,6 +32,7 @@ from .site import Site
 from .sources import choose_files
 
 SNAPSHOT_CONFIG = "@snapshot"
+SWEEP_PATHS = "paths.json"
 MAX_BYTES = 64 * 2**20
 PACKAGES = (
     *("common", "configs", "corpus", "planner", "journal", "launch", "runtime"),

@@ -6,7 +6,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Self
+from typing import Any, Self
 
 from jax.experimental import multihost_utils
 
@@ -14,24 +14,26 @@ from . import hosts
 
 
 class Interrupts:
-    """Turns a signal or a callback's error into a request to save and stop, at the same step on every host."""
+    """Turns a signal or a callback's error into a request to save and stop, at the same step on every host.
+
+    A sweep enters it around its runs, and each run again, so that no request is lost between two.
+    """
 
     def __init__(self) -> None:
         self._requested = self._interrupted = self._agreed = False
         self._turns = itertools.count()  # Not steps, which a rollback repeats.
+        self._previous: list[dict[signal.Signals, Any]] = []
 
     def __enter__(self) -> Self:
         # Among several hosts SIGTERM belongs to JAX's preemption service, which picks the step for all.
         numbers = [signal.SIGINT] if hosts.several() else [signal.SIGINT, signal.SIGTERM]
         if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As it is under nohup.
             numbers.append(signal.SIGHUP)
-        self._previous = {
-            number: signal.signal(number, self._receive) for number in numbers if on_main_thread()
-        }
+        self._previous.append({n: signal.signal(n, self._receive) for n in numbers if on_main_thread()})
         return self
 
     def __exit__(self, *_: object) -> None:
-        for number, handler in self._previous.items():
+        for number, handler in self._previous.pop().items():
             signal.signal(number, handler)
 
     def request_stop(self) -> None:

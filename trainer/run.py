@@ -16,6 +16,7 @@ from ..configs.loading import require_config
 from ..journal import RunFolder
 from ..journal.lines import Row
 from ..journal.lock import RunLock
+from ..journal.sweep import check_is_no_sweep
 from ..runtime import distributed, hosts
 from ..runtime.environment import require_accelerators
 from .past import check_hosts_agree
@@ -23,6 +24,7 @@ from .plan import plan_run
 
 if TYPE_CHECKING:
     from .state import TrainState
+    from .trainer import Shared
 
 # A scheduler may start a job again while its last processes are still saving on other hosts.
 _HANDOVER_SECONDS = 300
@@ -73,7 +75,10 @@ def train(config: RunConfig, callback: Callable[[Row], object] | None = None) ->
 
 
 def train_since(
-    config: RunConfig, began: float, callback: Callable[[Row], object] | None = None
+    config: RunConfig,
+    began: float,
+    callback: Callable[[Row], object] | None = None,
+    shared: "Shared | None" = None,
 ) -> tuple["TrainState", RunFolder]:
     distributed.join()
     require_accelerators()
@@ -81,8 +86,8 @@ def train_since(
         with hosts.leader_first("data"):
             plan, lock = plan_run(config), None
             if hosts.is_leader():
-                patience = _HANDOVER_SECONDS if hosts.launched() else 0
-                lock = services.enter_context(RunLock(plan.folder, patience, hosts.may_exit()))
+                check_is_no_sweep(plan.folder)
+                lock = services.enter_context(lock_folder(plan.folder))
                 if plan.kept != plan.folder.checkpoint_steps():  # The job before this one was still saving.
                     plan = dataclasses.replace(plan_run(config), folder=plan.folder)
         hosts.check_shared(plan.folder)
@@ -90,7 +95,7 @@ def train_since(
 
         from .trainer import Trainer
 
-        trainer = Trainer(plan, services, lock, began, callback)
+        trainer = Trainer(plan, services, lock, began, callback, shared)
         state = trainer.train()
     if trainer.logger.callback_error:
         raise trainer.logger.callback_error
@@ -103,6 +108,10 @@ def train_since(
         )
     hosts.barrier("journal closed")
     return state, plan.folder
+
+
+def lock_folder(folder: RunFolder) -> RunLock:
+    return RunLock(folder, _HANDOVER_SECONDS if hosts.launched() else 0, hosts.may_exit())
 
 
 @contextlib.contextmanager

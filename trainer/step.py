@@ -1,8 +1,9 @@
 """One training step, as a pure function of the state and a batch."""
 
+import copy
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ from jaxtyping import Array, Int
 from ..checkpointing.weights import first_frozen, imported
 from ..common.plugins import is_plugin_name
 from ..configs.run import DEFAULT_STEPS
+from ..configs.schema import RunConfig
 from ..journal.lines import NORMS, Row
 from ..models.context import TALLY
 from ..models.sharded import ShardedModel
@@ -67,6 +69,13 @@ class TrainStep:
             compiler_options=self.compiler_options,
         )
 
+    def with_rates_of(self, config: RunConfig) -> Self:
+        """The same traced and compiled programs, for a run that differs only in its schedule and groups' scales."""
+        other = copy.copy(self)
+        other.config, other.schedule = config, make_schedule(config.optimizer, config.run.steps)
+        other.rates = self.model.jit(other._rates, out_shardings=self.model.layout.sharding())
+        return other
+
     def train_step(
         self, state: TrainState, batch: Batch, frozen: Params = None, rates: Rates | None = None
     ) -> tuple[TrainState, Metrics]:
@@ -89,7 +98,8 @@ class TrainStep:
         return dataclasses.replace(state, step=step, health=stats, ema=ema), metrics
 
     def _rates(self, step: Int[Array, ""]) -> Rates:
-        scales = [group.lr_scale for group in self.groups.groups]
+        # The last group has all the other weights.
+        scales = [*(group.lr_scale for group in self.config.optimizer.groups), 1]
         return Rates(jnp.asarray(self.schedule(step), jnp.float32), jnp.array(scales, jnp.float32))
 
     def _one_update(

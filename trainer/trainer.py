@@ -9,10 +9,12 @@ import jax.numpy as jnp
 from jax.profiler import TraceAnnotation
 
 from ..checkpointing.anomalies import Anomaly, LossSpike, SilentDataCorruption
+from ..checkpointing.checksums import Checksummer
 from ..checkpointing.manager import CheckpointManager
 from ..common.errors import Diverged
 from ..configs.data import Stretch
 from ..configs.hub.init_from import KEY
+from ..configs.sweeps.grid import program_keys
 from ..corpus.cache import CacheLost
 from ..inference.harness import BenchmarkFailed, Benchmarks
 from ..inference.model import Model
@@ -51,6 +53,22 @@ from .step import Metrics, TrainStep
 from .tasks import Batch
 
 
+class Shared:
+    """What the runs of a sweep hand on to each other."""
+
+    def __init__(self) -> None:
+        self.interrupts = Interrupts()
+        self._programs: tuple[TrainStep, Checksummer] | None = None
+
+    def programs_for(self, model: ShardedModel) -> tuple[TrainStep, Checksummer]:
+        """Those of the run before, if only its rates differ."""
+        if not self._programs or program_keys(self._programs[0].config) != program_keys(model.config):
+            self._programs = TrainStep(model), Checksummer(model.layout)
+            return self._programs
+        step, checksummer = self._programs
+        return step.with_rates_of(model.config), checksummer
+
+
 class Trainer:
     def __init__(
         self,
@@ -59,12 +77,14 @@ class Trainer:
         lock: RunLock | None,
         began: float,
         callback: Callable[[Row], object] | None,
+        shared: Shared | None = None,
     ) -> None:
         """Restores the run and compiles its step. `services` closes what starts here. Only the leader has a lock."""
         self.folder, self.corpus = plan.folder, plan.corpus
         benchmarks = Benchmarks(plan.config, self.corpus.tokenizer) if plan.config.eval.tasks else None
         use_compile_cache(self.folder)
-        self.train_step = TrainStep(model := ShardedModel.on(plan.config, jax.devices()))
+        shared, model = shared or Shared(), ShardedModel.on(plan.config, jax.devices())
+        self.train_step, checksummer = shared.programs_for(model)
         self.config = config = model.config
         self._benchmarks = benchmarks and (benchmarks, Model(ServedModel(model), {}, self.corpus.tokenizer))
 
@@ -77,12 +97,20 @@ class Trainer:
         provenance = code_digests(config) | ({KEY: plan.source_digest} if plan.source_digest else {})
         recorded = provenance | plan.length.provenance
         self.checkpoints = CheckpointManager(
-            plan.config, self.corpus, self.folder, self.train_step, journal, goodput, fence, recorded
+            plan.config,
+            self.corpus,
+            self.folder,
+            self.train_step,
+            journal,
+            goodput,
+            fence,
+            recorded,
+            checksummer,
         )
         services.callback(lambda: self.checkpoints.close(wait=not self.watchdog.hung))
         self.state, self.frozen, self.programs = self._restore_and_compile(plan, provenance)
 
-        self.interrupts = Interrupts()
+        self.interrupts = shared.interrupts
         self.logger = start(MetricsLogger(plan, journal, goodput, callback, self.interrupts.request_stop))
         start(self.interrupts)
         self.profiler = start(Profiler(model, self.programs, self.folder, journal))
@@ -324,7 +352,7 @@ class Trainer:
                 finished = self.step == self.config.run.steps
                 journal.event("end" if finished else "stop", step=self.step)
             except Exception as error:
-                journal.event("fault", error=without_secrets(str(error))[:1000])
+                journal.event("fault", kind=type(error).__name__, error=without_secrets(str(error))[:1000])
                 raise
             finally:
                 self.goodput.store(self.folder, finished)

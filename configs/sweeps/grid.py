@@ -31,16 +31,6 @@ class Point(NamedTuple):
     overrides: dict[str, Any]
     config: RunConfig
 
-    @property
-    def program(self) -> dict[str, Any]:
-        """The keys that the compiled programs depend on: not the rates, which the step takes as an argument."""
-        keys = self.config.to_dict()
-        del keys["run"]["dir"]
-        if not is_plugin_name(self.config.optimizer.name):  # A user's own optimiser holds its schedule.
-            keys["optimizer"] |= dict.fromkeys(_RATES)
-            keys["optimizer"]["groups"] = [each | {"lr_scale": None} for each in keys["optimizer"]["groups"]]
-        return keys
-
 
 class Grid(NamedTuple):
     dir: Path
@@ -78,6 +68,17 @@ def make_grid(
             raise InputError(f"The grid has {describe(point.overrides)} twice. List each value once.")
         points[point.name] = point
     return Grid(folder, [*points.values()], tree if ladder is not None else None, notes)
+
+
+def program_keys(config: RunConfig) -> dict[str, Any]:
+    """Those that the compiled programs may depend on: not the rates, which the step takes as an argument."""
+    keys = config.to_dict()
+    del keys["run"]["dir"]
+    if not is_plugin_name(config.optimizer.name):  # A user's own optimiser holds its schedule.
+        optimizer = keys["optimizer"]
+        optimizer |= dict.fromkeys(_RATES)
+        optimizer["groups"] = [group | {"lr_scale": None} for group in optimizer["groups"]]
+    return keys
 
 
 def describe(overrides: Mapping[str, Any]) -> str:

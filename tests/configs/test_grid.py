@@ -9,6 +9,7 @@ from meshrun.common.errors import InputError
 from meshrun.configs import load_config
 from meshrun.configs.loading import read_tree
 from meshrun.configs.sweeps import make_grid
+from meshrun.configs.sweeps.grid import program_keys
 from tests.support import TINY
 
 
@@ -59,7 +60,7 @@ def test_any_values_make_safe_and_distinct_names(over):
 def test_only_runs_that_differ_in_rates_share_their_programs():
     def shared(over, *overrides):
         first, second = grid(over, overrides=overrides).points
-        return first.program == second.program
+        return program_keys(first.config) == program_keys(second.config)
 
     assert shared("optimizer.lr=[1, 2]")
     assert shared("optimizer.groups.0.lr_scale=[1, 2]", "optimizer.groups=[{match: '*'}]")

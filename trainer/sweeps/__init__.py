@@ -1,0 +1,1 @@
+"""Trains a grid of runs in one job, one after another."""
