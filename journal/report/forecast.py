@@ -9,7 +9,7 @@ from ...planner.scaling.fit import Fit, summary
 from ..lines import Row
 from .charts import COLOURS, new_figure, plain
 from .page import render_page, write_page
-from .tables import PageTable
+from .tables import Cells, PageTable
 
 _SIGNATURE = b"<title>meshrun forecast</title>"
 _MOST_SIZES = 8
@@ -25,7 +25,7 @@ def write_forecast(fit: Fit, forecast: Row, out: str) -> None:
                 raise InputError(
                     f"{path} is no forecast's page, and would be overwritten. Name another with --out."
                 )
-    rows = [
+    rows: list[Cells] = [
         [point.name, f"{point.parameters:,.0f}", f"{point.tokens:,.0f}", f"{point.loss:.4f}", f"{miss:+.2%}"]
         for point, miss in zip(fit.points, np.expm1(fit.misses), strict=True)
     ]
@@ -35,7 +35,7 @@ def write_forecast(fit: Fit, forecast: Row, out: str) -> None:
         notes=forecast["notes"],
         by_flops=_by_flops(fit, forecast),
         misses=_misses(fit),
-        runs=PageTable(["run", "parameters", "tokens", "loss", "above the law"], [*map(list, rows)]),
+        runs=PageTable(["run", "parameters", "tokens", "loss", "above the law"], rows),
     )
     write_page(path, page)
 

@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -35,6 +35,7 @@ _FIRST_MFU = 0.4
 _BENEFIT_OF_DOUBT = 1.15
 # The estimate cannot tell such small differences apart, so the quicker cluster is taken.
 _AS_GOOD = 0.97
+_LONG_DAYS = 60
 
 
 class Sizes:
@@ -75,6 +76,8 @@ class Sizes:
         """The fewest that turn the user's config into this one."""
         values = config.to_keys()
         keys = {key: values[key] for key in _DECIDED} | self._kept
+        if 0 < (share := config.optimizer.warmup_steps) < 1:
+            keys["optimizer.warmup_steps"] = float(f"{share:.3g}")
         wanted = config_from(self._given, keys)
         for key in reversed(_DECIDED[1:]):
             with contextlib.suppress(InputError):
@@ -135,9 +138,16 @@ class Budget:
         plan = Question(config, tokens, self.keep_layout).plan_on(cluster)
         plan["size_overrides"] = sizes.overrides(config)
         plan["overrides"] = plan["size_overrides"] + plan["overrides"]
-        if depth in (min(sizes.counts), max(sizes.counts)):
-            plan["notes"].append(f"model.layers={depth} is the end of this config's sizes. Change its width.")
+        plan["notes"] += self._notes(sizes, config, plan["days"])
         return plan
+
+    def _notes(self, sizes: Sizes, config: RunConfig, days: float) -> Iterator[str]:
+        if (depth := config.model.layers) in (min(sizes.counts), max(sizes.counts)):
+            yield f"model.layers={depth} is the end of the depths that were tried. Change the config's width."
+        if config.model.expert_count:
+            yield "The law counts every expert's parameters, so it holds only if its runs had such experts too."
+        if days > _LONG_DAYS and self.deadline == math.inf:
+            yield "Few chips waste the least money. To be done sooner, add --deadline, or --on a larger COUNT."
 
     def _offers(self, sizes: Sizes, depth: int, tokens: float) -> list[_Offer]:
         """The batch follows the tokens, so a first guess of those is corrected once."""
@@ -146,12 +156,20 @@ class Budget:
             return [*self._offers_for(then)] or offers
         return offers
 
-    def _offers_for(self, config: RunConfig) -> Iterator[_Offer]:
+    def _offers_for(self, config: RunConfig) -> list[_Offer]:
         """The smallest cluster first."""
-        question, best = Question(config, keep_layout=self.keep_layout), 0
         fewest = fewest_chips(Work(config, self.chip), self.chip)
-        clusters = [Cluster.of(self.chip, self.chips)] if self.chips else usual_clusters(self.chip, fewest)
-        for cluster in (each for each in clusters if each.chips >= fewest):
+        if self.chips:
+            cluster = Cluster.of(self.chip, self.chips)
+            return [*self._offers_on(config, [cluster] if self.chips >= fewest else [])]
+        # Fewer chips than these cannot spend the money in time, but may be all that the batch divides over.
+        enough = max(self._chip_seconds / self.deadline / 2, fewest)
+        larger, smaller = usual_clusters(self.chip, enough), usual_clusters(self.chip, fewest, int(enough))
+        return [*self._offers_on(config, larger)] or [*self._offers_on(config, smaller)]
+
+    def _offers_on(self, config: RunConfig, clusters: Iterable[Cluster]) -> Iterator[_Offer]:
+        question, best = Question(config, keep_layout=self.keep_layout), 0
+        for cluster in clusters:
             work = question.work_on(cluster) if self.chips else Work(config, self.chip)
             if tokens := question.tokens_within(work, cluster, seconds := self._seconds(cluster.chips)):
                 yield _Offer(tokens, cluster, work.config.data.batch_size)
@@ -161,11 +179,15 @@ class Budget:
                 best = max(best, tokens)
 
     def _seconds(self, chips: int) -> float:
+        return min(self.deadline, self._chip_seconds / chips)
+
+    @property
+    def _chip_seconds(self) -> float:
         if self.usd == math.inf:
-            return self.deadline
+            return math.inf
         if not (price := self.chip.need("usd_per_hour")):
             raise InputError(f"{self.chip.name} costs nothing, so --budget limits nothing. Use --deadline.")
-        return min(self.deadline, 3600 * self.usd / price / chips)
+        return 3600 * self.usd / price
 
 
 def with_loss(plan: Plan, fit: Fit) -> Plan:

@@ -15,11 +15,12 @@ FORMAT = 1
 SAMPLES = 400
 # No run follows the law exactly, and the further out, the less. For each tenfold of FLOPs beyond the runs, so
 # many times their scatter is added, which makes the range hold on Chinchilla's (benchmarks/forecast_accuracy.py).
-DRIFT = 1.5
+DRIFT = 2
 
 _FEWEST_VALUES, _COMFORTABLE = 3, 9
 _ALIKE = 0.05  # In the logarithm. Runs end on whole steps, so equal lengths differ a little.
 _ONE_RATIO = math.log(1.3)
+_LEAST_NOISE = 1e-3  # Two seeds differ by more, however well a few runs happen to fit.
 _OUTLIER, _POOR = 6, 0.03
 _FAR_FLOPS, _FAR_RATIO = 100, 4
 _WIDE = 0.1
@@ -45,10 +46,10 @@ class Fit:
         self.misses = np.log(self.runs[2] / self.law.loss(*self.runs[:2]))
         # The fit passes through as many points as it has unknowns, so those say nothing of the noise.
         telling = np.sort(abs(self.misses))[UNKNOWNS:]
-        self._most_noise = max(_OUTLIER * float(np.median(telling)), 1e-4)
-        self._noise = np.clip(telling, 1e-5, self._most_noise)
-        self.scatter = float(np.sqrt(np.mean(self._noise**2)))
-        if sum(self._falls().values()) < max(3 * self.scatter, 1e-3):
+        self._most_noise = _OUTLIER * max(float(np.median(telling)), _LEAST_NOISE)
+        self._noise = np.clip(telling, _LEAST_NOISE, self._most_noise)
+        self.scatter = float(np.sqrt(np.mean(telling.clip(max=self._most_noise) ** 2)))
+        if sum(self._falls().values()) < 3 * max(self.scatter, _LEAST_NOISE):
             raise InputError(
                 f"The losses show no trend: they do not fall with parameters or tokens by more than they scatter "
                 f"({self.scatter:.1%}). Check the losses, or add runs that are further apart."
@@ -128,7 +129,9 @@ class Fit:
         return {name: float(np.ptp(term) / np.median(losses)) for name, term in terms.items()}
 
     def _idle(self) -> str | None:
-        return next((name for name, fall in self._falls().items() if fall < max(self.scatter, 1e-3)), None)
+        return next(
+            (name for name, fall in self._falls().items() if fall < max(self.scatter, _LEAST_NOISE)), None
+        )
 
     def _doubts(self) -> Iterator[str]:
         law, (lowest, highest) = self.law, EXPONENT_BOUNDS
