@@ -1,13 +1,14 @@
 """The points of a scaling law, from runs, sweeps and files. Only runs whose losses measure the same thing are mixed."""
 
+import contextlib
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
 from ..common.errors import InputError, reason_of
 from ..common.paths import Path, as_path
-from ..common.run_files import holds_a_run
+from ..common.run_files import BEFORE_THE_START, OF_A_SWEEP, holds_a_run
 from ..common.storage import children
 from ..configs import RunConfig
 from ..configs.data import Source
@@ -21,14 +22,11 @@ from .lines import Row
 from .sweep import final, read_sweep
 
 _SAME_TOKENS = 0.01  # Runs of unlike batches end on whole steps, a little apart.
-_REPEATED = 1.01
+_REPEATED = 1.01  # Epochs.
+_BLOWN_UP = 1.2  # Times the first loss.
 
 
-class _LeftOut(Exception):
-    """Says why a run is no point."""
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Run:
     point: Point
     config: RunConfig
@@ -42,72 +40,91 @@ class _Run:
 def fit_to(paths: Sequence[str]) -> Fit:
     points, notes, folders = [], [], {}
     for path in dict.fromkeys(map(as_path, paths)):
-        try:
+        with _reading(path):
+            if not path.exists():
+                raise InputError(f"{path} does not exist. Name run folders, a sweep's folder or a CSV file.")
+            if path.name in (*OF_A_SWEEP, *BEFORE_THE_START) and read_sweep(path.parent):
+                continue  # `SWEEP/*` names these too.
             if path.is_dir():
-                folders |= dict.fromkeys(_folders_in(path))
-            elif path.exists():
+                folders |= dict.fromkeys(_folders_in(path) or [path])
+            else:
                 read, remarks = read_points(path)
                 points, notes = points + read, notes + remarks
-            else:
-                raise InputError(f"{path} does not exist. Name run folders, a sweep's folder or a CSV file.")
-        except OSError as error:
-            raise InputError(f"Cannot read {path} ({reason_of(error)}). Check that you may.") from None
     if points and folders:
         notes.append("A file does not say how its losses were measured. Check that it was as in the runs.")
-    runs, left_out = [], defaultdict(list)
+    of_runs, remarks = _points_of([*folders])
+    return Fit(points + of_runs, notes + remarks)
+
+
+def _points_of(folders: list[Path]) -> tuple[list[Point], list[str]]:
+    runs, left_out, names = [], defaultdict(list), Counter(folder.name for folder in folders)
     for folder in folders:
-        unique = sum(other.name == folder.name for other in folders) == 1
-        name = folder.name if unique else str(folder)
-        try:
-            runs.append(_read(RunFolder(folder), name))
-        except _LeftOut as reason:
-            left_out[str(reason)].append(name)
-        except OSError as error:
-            raise InputError(f"Cannot read {folder} ({reason_of(error)}). Check that you may.") from None
-    notes += (f"Left out, {reason}: {', '.join(names)}." for reason, names in left_out.items())
+        name = folder.name if names[folder.name] == 1 else str(folder)
+        with _reading(folder):
+            found = _read(RunFolder(folder), name)
+        if isinstance(found, str):
+            left_out[found].append(name)
+        else:
+            runs.append(found)
     _check_comparable(runs)
     best = _best_of_each(runs)
+    notes = [f"Left out, as {reason}: {', '.join(each)}." for reason, each in left_out.items()]
     if beaten := [run.point.name for run in runs if run not in best]:
         notes.append(f"Left out, as a run of the same size and tokens did better: {listed(beaten)}.")
-    return Fit([*points, *(run.point for run in best)], [*notes, *_doubts(best)])
+    return [run.point for run in best], [*notes, *_doubts(best)]
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # The errors of gcsfs and google-auth share no narrower base.
+        raise InputError(
+            f"Cannot read {path} ({reason_of(error)}). Check its files, and that you may read them."
+        ) from error
 
 
 def _folders_in(path: Path) -> list[Path]:
     if holds_a_run(path):
         return [path]
     # A sweep's runs that never started are named too.
-    planned = [path / run.name for run in sweep.runs] if (sweep := read_sweep(path)) else []
-    if not (folders := [*planned, *(each for each in children(path) if each.is_dir() and holds_a_run(each))]):
-        raise InputError(f"{path} holds no runs. Name the folders that run.dir named, or the one above them.")
-    return folders
+    found = [path / run.name for run in sweep.runs] if (sweep := read_sweep(path)) else []
+    for each in children(path):
+        if each.is_dir() and (holds_a_run(each) or read_sweep(each)):
+            found += _folders_in(each)
+    return found
 
 
-def _read(folder: RunFolder, name: str) -> _Run:
+def _read(folder: RunFolder, name: str) -> _Run | str:
+    """Or why it is no point."""
     events = folder.events()
     if not (folder.holds_run() and (starts := [event for event in events if event["event"] == "start"])):
-        raise _LeftOut("as not started")
+        return "no run has started there"
     config, rows, start = folder.config(), folder.metrics(), starts[-1]
-    if not rows or rows[-1]["step"] < config.run.steps:
-        raise _LeftOut("as diverged or failed" if events[-1]["event"] == "fault" else "as unfinished")
-    if rows[-1]["step"] < (config.optimizer.decay_steps or 0) and config.optimizer.schedule != "constant":
-        raise _LeftOut("as ended before optimizer.decay_steps")
+    evaluated = [row for row in rows if "eval_loss" in row]
+    if not rows or (evaluated or rows)[-1]["step"] < config.run.steps:
+        return "diverged or failed" if events[-1]["event"] == "fault" else "unfinished"
+    if config.run.steps < (config.optimizer.decay_steps or 0) and config.optimizer.schedule != "constant":
+        return "ended before optimizer.decay_steps"
     if config.model.init_from:
-        raise _LeftOut("as begun from trained weights, whose tokens are unknown")
+        return "begun from trained weights, whose tokens are unknown"
     if config.task.on_policy:
-        raise _LeftOut("as trained on their own samples")
+        return "trained on their own samples"
     loss, first = final(rows, "loss"), rows[0].get("loss") or math.inf
     # A branch may well end above the loss that it began with.
-    if not loss or not 0 < loss < (math.inf if starts[0]["step"] else 1.5 * first):
-        raise _LeftOut("as diverged or failed")
+    if not loss or not 0 < loss < (math.inf if starts[0]["step"] else _BLOWN_UP * first):
+        return "diverged or failed"
     if "parameters" not in start and isinstance(config.model, CustomConfig):
-        raise _LeftOut("as their parameters were not recorded")
+        return "their parameters were not recorded"
     size = start.get("parameters") or parameters(config.model)
     return _Run(
         Point(name, size, config.data.tokens_until(config.run.steps), loss),
         config,
         start,
         start.get("tokenizer_digest") or load_saved_tokenizer(folder.path).fingerprint,
-        any("eval_loss" in row for row in rows),
+        bool(evaluated),
         any(event["event"] == "rollback" for event in events),
     )
 

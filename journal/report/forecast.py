@@ -1,10 +1,12 @@
 """`meshrun forecast`'s page: the runs, the law through them, and where it leads."""
 
+import contextlib
+
 import numpy as np
 import plotly.graph_objects as go
 
 from ...common.errors import InputError
-from ...common.paths import as_path
+from ...common.paths import Path, as_path
 from ...planner.scaling.fit import Fit, summary
 from ..lines import Row
 from .charts import COLOURS, new_figure, plain
@@ -19,12 +21,8 @@ def write_forecast(fit: Fit, forecast: Row, out: str) -> None:
     path = as_path(out)
     if path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"--out {out} does not end in .html. Name a page, such as forecast.html.")
-    if path.exists() and not path.is_dir():
-        with path.open("rb") as file:
-            if _SIGNATURE not in file.read(4096):
-                raise InputError(
-                    f"{path} is no forecast's page, and would be overwritten. Name another with --out."
-                )
+    if path.exists() and not _is_a_forecast(path):
+        raise InputError(f"{path} is no forecast's page, and would be overwritten. Name another with --out.")
     rows: list[Cells] = [
         [point.name, f"{point.parameters:,.0f}", f"{point.tokens:,.0f}", f"{point.loss:.4f}", f"{miss:+.2%}"]
         for point, miss in zip(fit.points, np.expm1(fit.misses), strict=True)
@@ -38,6 +36,12 @@ def write_forecast(fit: Fit, forecast: Row, out: str) -> None:
         runs=PageTable(["run", "parameters", "tokens", "loss", "above the law"], rows),
     )
     write_page(path, page)
+
+
+def _is_a_forecast(path: Path) -> bool:
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return _SIGNATURE in file.read(4096)
+    return False
 
 
 def _by_flops(fit: Fit, forecast: Row) -> go.Figure:

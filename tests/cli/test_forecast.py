@@ -13,6 +13,7 @@ from meshrun.cli.main import run
 from meshrun.common.paths import as_path
 from meshrun.corpus.tokenizer import ByteTokenizer, CharTokenizer
 from meshrun.journal import RunFolder
+from meshrun.journal.sweep import Result, Sweep
 from meshrun.planner.counts import parameters
 from meshrun.planner.scaling.files import read_points
 from meshrun.trainer import train
@@ -145,7 +146,7 @@ def test_a_bad_file_is_refused_with_the_cause(forecast, text, said):
         (["runs.csv", "--config", "quickstart", "run.epochs=1"], "Add --tokens"),
         (["runs.csv", *TARGET, "--out", "runs.csv"], "does not end in .html"),
         (["gone.csv", *TARGET], "gone.csv does not exist"),
-        ([".", *TARGET], "holds no runs"),
+        ([".", *TARGET], "no run has started there"),
     ],
 )
 def test_bad_arguments_are_refused(forecast, words, said):
@@ -204,6 +205,17 @@ def test_runs_whose_losses_mean_different_things_are_not_mixed(forecast, ladder,
     refusal = forecast("ladder", "odd", *TARGET, status=2)
     assert f"different {said}" in refusal
     assert "against odd." in refusal
+
+
+def test_a_sweep_is_read_whole_from_above_or_through_a_shells_glob(forecast, ladder):
+    names = [path.name for path in Path("ladder").iterdir()]
+    Sweep(runs=[Result(name=name, overrides={}) for name in [*names, "waiting"]]).save(RunFolder("ladder"))
+    Path("ladder/report.html").write_text("<html>")
+    Path("ladder/compiled").mkdir()
+    whole, above, globbed = (forecast(*x, *TARGET) for x in (["ladder"], ["."], Path("ladder").iterdir()))
+    assert whole == above
+    assert (whole["notes"], globbed["notes"]) == (["Left out, as no run has started there: waiting."], [])
+    assert (len(whole["runs"]), whole["law"]) == (9, globbed["law"])
 
 
 def test_an_older_run_is_compared_by_its_saved_tokenizer_and_its_paths(forecast, ladder):
