@@ -62,6 +62,12 @@ def code_digest(text: str) -> str | None:
     return file and hashlib.sha256(Path(file).read_bytes()).hexdigest()[:16]
 
 
+def code_stamp(text: str) -> tuple[tuple[str, int], ...]:
+    """Where a plug-in's module is and when it was last edited, found without importing it."""
+    places = _places(text.partition(":")[0], [*sys.path, os.getcwd()])
+    return tuple((place, os.stat(place).st_mtime_ns) for place in places if os.path.isfile(place))
+
+
 def refuse_code_in(folder: str | os.PathLike[str], stored: object) -> None:
     """A folder is data: no name in the config that it has `stored` may lead to a module inside it."""
     root = os.path.realpath(folder)

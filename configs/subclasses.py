@@ -1,5 +1,6 @@
 """Which family, if any, a user's class subclasses. That decides its keys."""
 
+import functools
 import os
 import re
 import subprocess
@@ -8,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..common.errors import InputError
-from ..common.plugins import import_plugin, is_plugin_name
+from ..common.plugins import code_stamp, import_plugin, is_plugin_name
 from ..common.process import library_call
 from .families import FAMILIES, CustomConfig
 
@@ -29,7 +30,8 @@ def with_base(model: dict[str, Any], must_import: bool = False) -> dict[str, Any
     if model.get("base") or (could_be_custom and is_stored(model)):
         return model
     try:
-        base = _ask_here(name) if name.partition(":")[0] in sys.modules else _ask_a_child(name)
+        imported = name.partition(":")[0] in sys.modules
+        base = _ask_here(name) if imported else _ask_a_child(name, code_stamp(name))
     except InputError:
         if must_import or model.get("init_from") or not could_be_custom:
             raise
@@ -47,7 +49,8 @@ def base_of(cls: object) -> str | None:
     return next((family for family, each in FAMILIES.items() if each is schema), None)
 
 
-def _ask_a_child(name: str) -> str | None:
+@functools.cache  # It takes seconds, and a sweep loads many configs.
+def _ask_a_child(name: str, _stamp: object) -> str | None:
     """Imported here, the class could start JAX before the hosts have joined, or take the accelerator."""
     environment = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
     child = subprocess.run(
