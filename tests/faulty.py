@@ -1,11 +1,15 @@
 """Models and tasks that go wrong on purpose. A comment marks each line that is to be blamed."""
 
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import optax
 
 from meshrun.models import MLP, Llama
-from meshrun.trainer.tasks import Loss, Pretrain
+from meshrun.trainer.tasks import Loss
+from tests.scalar import Mean
+from tests.support import tiny
 
 
 class FaultyMLP(MLP):
@@ -18,7 +22,7 @@ class FaultyMLP(MLP):
         here = context.layer == self.layer
         # Neither of these reaches the loss or a gradient.
         y += 0 * jax.nn.softmax(jnp.where(jnp.arange(y.shape[-1]) > 0, y, -jnp.inf))
-        y += jnp.where(y > 1e9, jax.lax.stop_gradient(jnp.log(y - 1e9)), 0)
+        y += jnp.where(y > 6e4, jax.lax.stop_gradient(jnp.log(y - 6e4)), 0)
         if self.fault == "forward":
             y *= jnp.log(jnp.abs(y) + jnp.where(here, -1, 1))  # forward
         if self.fault == "backward":
@@ -33,8 +37,8 @@ class Faulty(Llama):
         return FaultyMLP(config, rngs)
 
 
-class Poisoned(Pretrain):
-    """Not finite for any batch that has the document `!`."""
+class Poisoned(Mean):
+    """Not finite for any batch that has a `!`."""
 
     def loss(self, model, batch, keys):
         loss = super().loss(model, batch, keys)
@@ -44,6 +48,18 @@ class Poisoned(Pretrain):
 
 def breaks_at_3(learning_rate):
     def factor(count):
-        return -learning_rate(count) / (2.0 - count)  # update
+        return -learning_rate(count) * jnp.log(1.5 - count)  # update
 
     return optax.scale_by_schedule(factor)
+
+
+def faulty(fault, *overrides, layer=2):
+    """A config of four scanned and rematerialised layers."""
+    model = f"model.family={__name__}:Faulty", "model.base=llama", "model.layers=4"
+    options = f"model.options={{fault: {fault}, layer: {layer}}}"
+    return tiny(*model, options, "step={scan: true, remat: full}", "run.dir=run", *overrides)
+
+
+def marked_line(mark):
+    lines = enumerate(Path(__file__).read_text().splitlines(), 1)
+    return next((__file__, number) for number, line in lines if line.endswith(f"  # {mark}"))

@@ -145,24 +145,23 @@ class _Interpreter:
         if not (kinds := _kinds(result)):
             return None
         now, nan = next(self._clock), "nan" in kinds
-        suspects = [(x, x.origin, found) for x in inputs if x.origin and (found := _kinds(x.array))]
+        operation = _operation(stack[0])
+        seen = [(x.origin, _kinds(x.array)) for x in _chosen(operation, inputs)]
+        suspects = [(origin, found) for origin, found in seen if origin and found]
         if any("transpose(" in str(each.source_info.name_stack) for each in stack):
-            for _, origin, _ in suspects:
+            for origin, _ in suspects:
                 origin.met_backward = min(origin.met_backward, now)
-        # A NaN can only come of a NaN or an infinity, and an infinity only of an infinity.
-        nans = [(x, origin) for x, origin, found in suspects if nan and "nan" in found]
-        infinities = [
-            (x, origin) for x, origin, found in suspects if found != {"nan"} and not origin.intended
-        ]
+        # A NaN comes of a NaN or an infinity, but an infinity only of an infinity.
+        nans = [origin for origin, found in suspects if nan and "nan" in found]
+        infinities = [origin for origin, found in suspects if found != {"nan"} and not origin.intended]
         if causes := nans or infinities:
-            return min(causes, key=lambda each: (_dropped(each[0].array, result), _precedence(each[1])))[1]
-        mask = next((origin for _, origin, _ in suspects if origin.intended), None)
+            return min(causes, key=_precedence)
+        mask = next((origin for origin, _ in suspects if origin.intended), None)
         if mask and kinds == {"-inf"}:
             return mask
-        constant = any(not x.origin and "-inf" in _kinds(x.array) for x in inputs)
-        operation = stack[0].params.get("name") if stack[0].primitive.name == "jit" else None
+        constant = any(not origin and "-inf" in found for origin, found in seen)
         return Origin(
-            (operation or stack[0].primitive.name).strip("_"),
+            operation,
             "nan" if nan else max(kinds),
             [frame for eqn in stack for frame in _frames(eqn)],
             self._layer,
@@ -187,10 +186,17 @@ def _kinds(x: Any) -> set[str]:
     return {kind for kind, found in tests.items() if found.any()}
 
 
-def _dropped(operand: Any, result: Any) -> bool:
-    """Whether some of what is wrong with the operand has been masked, which makes it the less likely cause."""
-    same = jnp.shape(operand) == jnp.shape(result)
-    return same and bool((~np.isfinite(operand) & np.isfinite(result)).any())
+def _operation(eqn: JaxprEqn) -> str:
+    return (eqn.params["name"] if eqn.primitive.name == "jit" else eqn.primitive.name).strip("_")
+
+
+def _chosen(operation: str, inputs: list[Value]) -> list[Value]:
+    """Without the elements that a `where` leaves behind."""
+    which = inputs[0].array if len(inputs) == 3 else None
+    if operation not in ("where", "select_n") or not jnp.issubdtype(getattr(which, "dtype", int), bool):
+        return inputs
+    cases = zip(inputs[1:], (operation == "where", operation != "where"), strict=True)
+    return [x._replace(array=jnp.where(which == taken, x.array, 0)) for x, taken in cases]
 
 
 def _called(eqn: JaxprEqn) -> Any:
