@@ -120,6 +120,13 @@ def test_other_rows_begin_an_epoch_of_their_own(counting, length):
     assert sorted(rows) == np.arange(192).reshape(-1, length).tolist()
 
 
+def test_conversations_that_are_packed_anew_begin_an_epoch_of_their_own():
+    records = [{"prompt": letter * 6, "completion": "y" * 6} for letter in "abcdefghijkl"]
+    keys = f"data.train={write_records(Path('chats.jsonl'), records)}", "task.name=sft", "data.batch_size=2"
+    rows = tokens_of(batches_after([[0, 2, 2, 16]], *keys, "data.seq_len=32"), range(2, 5), 2)
+    assert [np.count_nonzero(np.equal(rows, ord(letter))) for letter in "abcdefghijkl"] == [6] * 12
+
+
 def test_records_that_have_a_row_each_go_on_in_their_order():
     pairs = [{"prompt": letter, "chosen": "y", "rejected": "n"} for letter in "abcdefghijkl"]
     keys = f"data.train={write_records(Path('pairs.jsonl'), pairs)}", "task.name=dpo", "data.batch_size=2"

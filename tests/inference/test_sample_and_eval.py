@@ -23,6 +23,8 @@ def logits_function(ours, params):
 
 
 class InMemory(list):
+    digest = ""
+
     def request(self, start, stop):
         return lambda: np.array(self[start:stop])
 
@@ -49,5 +51,5 @@ def test_evaluation_weighs_a_ragged_last_batch_by_its_tokens():
         "loss": pytest.approx(expected["five rows"].mean(), rel=1e-5),
         "tokens": 80,
     }
-    ours.model.config = ours.config.with_keys("eval", batches=1)
+    ours.objective.task.config = ours.config.with_keys("eval", batches=1)
     assert evaluate(ours.objective, params, {}, corpus)["tokens"] == 70

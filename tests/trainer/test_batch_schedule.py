@@ -259,7 +259,7 @@ def test_a_rollback_across_a_change_leaves_out_the_bad_rows(monkeypatch):
     assert_trees_equal(train(load_config("run/config.yaml", ["run.dir=again"])).state, state)
 
 
-def test_a_change_of_size_misleads_neither_the_watchdog_nor_the_spike_guard(monkeypatch):
+def test_a_change_of_size_misleads_neither_the_watchdog_nor_the_spike_guard(monkeypatch, capsys):
     compiled, limits = Trainer.compiled, []
 
     def watched(self, *arguments):
@@ -269,6 +269,7 @@ def test_a_change_of_size_misleads_neither_the_watchdog_nor_the_spike_guard(monk
         return compiled(self, *arguments)
 
     monkeypatch.setattr(Trainer, "compiled", watched)
-    state, _ = train(scalar("data.batch_size={0: 16, 2: 8, 4: 16}", "recovery.hang_seconds=600"))
+    state, _ = train(scalar("data.batch_size={0: 16, 2: 8, 4: 16, 6: 32}", "recovery.hang_seconds=600"))
     assert limits == [18_000, 600] * 3
     assert state.health.seen == 4  # It began afresh where the batch shrank, and only there.
+    assert "never reaches the batch size that follows step 6" in capsys.readouterr().err

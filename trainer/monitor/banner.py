@@ -59,6 +59,8 @@ def _schedule(plan: RunPlan) -> Iterator[str]:
             f"The warm-up takes {optimizer.warmup_steps:,} steps and the run {last:,}, so the rate never reaches "
             f"optimizer.lr={optimizer.lr:g}. Shorten it, as with optimizer.warmup_steps=5%."
         )
+    if late := [start for start in plan.config.data.batch_schedule if start >= last]:
+        yield f"The run ends at step {last:,}, so it never reaches the batch size that follows step {late[0]:,}."
     ended = plan.origin and (optimizer.decay_steps or last) <= plan.origin.step < last
     if ended and optimizer.schedule in ("cosine", "linear", "wsd"):
         yield (
