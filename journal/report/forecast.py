@@ -33,7 +33,7 @@ def write_forecast(fit: Fit, forecast: Row, out: str) -> None:
         notes=forecast["notes"],
         by_flops=_by_flops(fit, forecast),
         misses=_misses(fit),
-        runs=PageTable(["run", "parameters", "tokens", "loss", "above the law"], rows),
+        runs=PageTable(["run", "parameters", "tokens", "loss", "residual"], rows),
     )
     write_page(path, page)
 

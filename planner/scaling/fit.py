@@ -19,7 +19,7 @@ DRIFT = 2
 
 _FEWEST_VALUES, _COMFORTABLE = 3, 9
 _ALIKE = 0.05  # In the logarithm. Runs end on whole steps, so equal lengths differ a little.
-_ONE_RATIO = math.log(1.3)
+_SAME_RATIO = math.log(1.3)
 _LEAST_NOISE = 1e-3  # Two seeds differ by more, however well a few runs happen to fit.
 _OUTLIER, _POOR = 6, 0.03
 _FAR_FLOPS, _FAR_RATIO = 100, 4
@@ -55,15 +55,17 @@ class Fit:
                 f"({self.scatter:.1%}). Check the losses, or add runs that are further apart."
             )
         self._ratios = np.log(self.runs[1] / self.runs[0])
-        self.one_ratio = bool(np.ptp(self._ratios) < _ONE_RATIO)
+        # If the tokens follow from the size, as at one ratio or one FLOP budget, nothing tells the two apart.
+        self._line = np.polyfit(*np.log(self.runs[:2]), deg=1)
+        self._on_a_line = np.ptp(self._off_the_line(*self.runs[:2])) < _SAME_RATIO
         self.notes = [*notes, *self._doubts()]
 
     def forecast(self, parameters: float, tokens: float) -> dict[str, Any]:
         """As `meshrun forecast --json` prints it."""
-        if self.one_ratio and self._ratio_beyond(parameters, tokens) > _ONE_RATIO:
+        if self._on_a_line and abs(off := self._off_the_line(parameters, tokens)) > _SAME_RATIO:
             raise InputError(
-                f"{self._only_ratio()}, so the fit cannot tell what {tokens / parameters:.3g} would give. "
-                "Keep that ratio, or add runs with a half and twice as many."
+                f"{self._the_line()}, so the fit cannot tell what {tokens / parameters:.3g} would give. "
+                f"Ask for {tokens / math.exp(off):.3g} tokens, or add runs of a half and twice their length."
             )
         low, high = self.loss_range(parameters, tokens)
         loss = self.law.loss(parameters, tokens)
@@ -90,10 +92,10 @@ class Fit:
 
     def require_tradeoff(self) -> None:
         """Choosing between parameters and tokens needs the worth of each."""
-        if self.one_ratio:
+        if self._on_a_line:
             raise InputError(
-                f"{self._only_ratio()}, so the fit cannot weigh one against the other. "
-                "Add runs with a half and twice as many."
+                f"{self._the_line()}, so the fit cannot weigh one against the other. "
+                "Add runs of a half and twice their length."
             )
         if idle := self._idle():
             raise InputError(
@@ -137,8 +139,8 @@ class Fit:
         law, (lowest, highest) = self.law, EXPONENT_BOUNDS
         if len(self.points) < _COMFORTABLE:
             yield f"{len(self.points)} runs are few for {UNKNOWNS} constants. Use {_COMFORTABLE} or more."
-        if self.one_ratio:
-            yield f"{self._only_ratio()}, so the law holds along that ratio alone, and its constants mean little."
+        if self._on_a_line:
+            yield f"{self._the_line()}, so the law holds along that line alone, and its constants mean little."
         elif idle := self._idle():
             yield f"The runs' loss does not fall with {idle}, so the law knows nothing of what more would gain."
         elif bounded := [key for key in ("alpha", "beta") if not lowest < getattr(law, key) < highest]:
@@ -181,8 +183,13 @@ class Fit:
         ratio = math.log(tokens / parameters)
         return max(self._ratios.min() - ratio, ratio - self._ratios.max())
 
-    def _only_ratio(self) -> str:
-        return f"All runs have about {math.exp(self._ratios.mean()):.3g} tokens a parameter"
+    def _off_the_line(self, parameters: Any, tokens: Any) -> Any:
+        return np.log(tokens) - np.polyval(self._line, np.log(parameters))
+
+    def _the_line(self) -> str:
+        if np.ptp(self._ratios) < _SAME_RATIO:
+            return f"All runs have about {math.exp(self._ratios.mean()):.3g} tokens a parameter"
+        return f"The runs' tokens a parameter follow from their size, as parameters^{self._line[0] - 1:.2g}"
 
 
 def summary(forecast: dict[str, Any]) -> list[str]:

@@ -40,8 +40,8 @@ def opened(browser, tmp_path):
     page.on("pageerror", lambda error: complaints.append(error.message))
     page.on("dialog", lambda dialog: (complaints.append(dialog.message), dialog.dismiss()))
 
-    def opened(*args):
-        meshrun("report", *args, "--out", file)
+    def opened(*args, command="report"):
+        meshrun(command, *args, "--out", file)
         page.goto(file.as_uri())
         page.wait_for_selector("body[data-drawn=all]")
         return page
@@ -133,3 +133,14 @@ def test_old_runs_and_one_that_has_not_begun(opened, tmp_path):
     page = opened(*ROOT.glob("tests/stored/*/run"), write_run(tmp_path / "new", []))
     assert set(drawn(page, "loss")) == {"run-v1/run", "lora-v1/run", "lora-v2/run"}
     expect(page.locator("#overview")).to_contain_text("no metrics yet")
+
+
+def test_a_forecast_is_drawn_with_its_runs_and_their_names_stay_text(opened, tmp_path):
+    shapes = [(size, size * ratio) for size in (1e5, 4e5, 16e5) for ratio in (5, 10, 20)]
+    lines = [f"{n},{d},{1 + 44 / n**0.35 + 173 / d**0.4}" for n, d in shapes]
+    (file := tmp_path / "<b>&amp;.csv").write_text("\n".join(["parameters,tokens,loss", *lines]))
+    page = opened(file, "--parameters", "10M", "--tokens", "200M", command="forecast")
+    traces = drawn(page, "by-flops")
+    assert len(traces["runs, the larger models darker"]) == 9
+    assert traces["forecast"] == [pytest.approx([1.2e16, 1 + 44 / 1e7**0.35 + 173 / 2e8**0.4], rel=1e-4)]
+    expect(page.locator("#runs td").first).to_have_text(f"{file.name}:2")

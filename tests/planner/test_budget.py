@@ -39,7 +39,7 @@ def test_the_best_size_spends_the_budget_and_is_near_the_closed_form(plan, law):
     assert found["loss"] == pytest.approx(truth(best, size * tokens / best), rel=1e-3)
 
 
-@pytest.mark.parametrize("on", ["h100:64", "v5e:64"])
+@pytest.mark.parametrize("on", ["h100:64", pytest.param("v5e:64", marks=pytest.mark.slow)])
 def test_no_other_depth_does_better_at_the_planners_price(plan, law, on):
     Path("my.yaml").write_text(
         f"{RULE.replace('=', ': ')}\nmodel: {{vocab_size: 32000}}\ndata: {{seq_len: 2048}}"

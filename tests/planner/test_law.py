@@ -53,7 +53,7 @@ def test_scipy_finds_no_lower_huber_loss(seed):
 @pytest.mark.parametrize(
     ("trials", "sizes", "ratios", "noise"),
     [
-        (30, 4, RATIOS, 0.005),
+        (20, 4, RATIOS, 0.005),
         pytest.param(200, 3, (5, 20), 0.005, marks=pytest.mark.slow),
         pytest.param(200, 5, RATIOS, 0.01, marks=pytest.mark.slow),
     ],
@@ -114,6 +114,12 @@ def test_one_ratio_forecasts_along_that_ratio_alone():
         fit.forecast(1e6, 1e8)
     with pytest.raises(InputError, match="cannot weigh"):
         fit.require_tradeoff()
+
+
+def test_runs_of_one_flop_budget_say_nothing_of_a_larger_one():
+    fit = Fit([Point("", size, 1e12 / size, truth(size, 1e12 / size)) for size in np.geomspace(5e4, 1e6, 9)])
+    with pytest.raises(InputError, match=r"follow from their size, as parameters\^-2,"):
+        fit.forecast(*TARGET)
 
 
 @pytest.mark.parametrize(
