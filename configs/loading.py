@@ -15,7 +15,7 @@ from ..common.yaml_text import MAX_BYTES, MAX_STORED_BYTES, parse_yaml, read_yam
 from .hub.init_from import forget_shape, with_source
 from .messages import explain, suggest
 from .run import LENGTHS
-from .scaling import DECIDES, Scaling
+from .scaling import DECIDES, Scaling, scaled
 from .schema import RunConfig
 from .subclasses import with_base
 
@@ -47,7 +47,7 @@ def read_tree(name_or_path: str | os.PathLike[str], to_run: bool = True) -> dict
 def config_from(values: Mapping[str, Any], overrides: Overrides = ()) -> RunConfig:
     tree = with_source(overridden(values, overrides))
     if (section := tree.pop("scaling", None)) is not None:
-        tree = scaling_from(section).applied(tree)
+        tree = scaled(scaling_from(section), tree)
     return stored_config(tree)
 
 

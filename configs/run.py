@@ -29,7 +29,7 @@ def quantity_in(text: str, units: Mapping[str, float]) -> float | None:
     return value if 1 <= value <= 1e20 else None
 
 
-def _tokens_in(value: Any) -> int | None:
+def tokens_in(value: Any) -> int | None:
     if value is None:
         return None
     if not (amount := quantity_in(str(value), AMOUNTS)):
@@ -37,7 +37,7 @@ def _tokens_in(value: Any) -> int | None:
     return round(amount)
 
 
-Amount = Annotated[int | None, BeforeValidator(_tokens_in)]
+Amount = Annotated[int | None, BeforeValidator(tokens_in)]
 
 
 class RunSection(Section):

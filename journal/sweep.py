@@ -1,5 +1,6 @@
 """`sweep.json`: a sweep's runs and what has come of each, which marks the folder as a sweep's."""
 
+import contextlib
 import json
 from collections.abc import Iterator, Sequence
 from statistics import fmean
@@ -8,7 +9,7 @@ from typing import Any, Literal, Self
 from pydantic import ConfigDict, Field, ValidationError
 
 from ..common.errors import InputError
-from ..common.paths import Path
+from ..common.paths import Path, as_path
 from ..common.run_files import OF_A_SWEEP, SWEEP
 from ..common.storage import fresh, write_json
 from ..common.tables import Table
@@ -99,7 +100,7 @@ class Sweep(Section):
             yield "No run has finished, so there is no best. Try lower rates, or less memory."
             return
         for key in self.keys:
-            values, value = [run.overrides.get(key) for run in self.runs], best.overrides[key]
+            values, value = [run.overrides[key] for run in self.runs], best.overrides[key]
             if key in DECIDE_THE_LOSS and self.measure == "loss":
                 yield f"Losses with different values of {key} measure different things."
             elif key != "run.seed" and not (self.ladder and key in _LADDER_KEYS) and are_numbers(values):
@@ -138,6 +139,15 @@ def read_sweep(folder: Path) -> Sweep | None:
         raise
     except (ValidationError, ValueError, TypeError, KeyError, IsADirectoryError, RecursionError):
         return None
+
+
+def runs_in(folder: str) -> list[str]:
+    """Those of a sweep that have begun, best first. Any other folder stands for itself."""
+    runs = []
+    with contextlib.suppress(Exception):  # Reading it as a run will tell what is wrong.
+        sweep = read_sweep(path := as_path(folder))
+        runs = [path / run.name for run in sweep.ranked()] if sweep else []
+    return [str(run) for run in runs if RunFolder(run).holds_run()] or [folder]
 
 
 def check_may_sweep(folder: RunFolder) -> None:

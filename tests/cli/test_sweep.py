@@ -90,6 +90,8 @@ def test_a_sweep_ranks_shares_its_programs_and_grows():
 
     changed = sweep(*keys, "optimizer.weight_decay=0", scale, "--over=optimizer.lr=[1e-3]", status=2)
     assert "was trained with optimizer.weight_decay=0.1, not 0.0" in changed.stderr
+    assert run(["report", "sweep"]) == 0
+    assert all(folder.name in Path("report.html").read_text() for folder in folders)
     assert "holds a sweep" in meshrun("train", *keys[:-1], status=2).stderr
 
 

@@ -68,6 +68,8 @@ def test_an_extended_run_keeps_its_batch_and_rate(scaled, tmp_path):
     train(first := scaled(*keys))
     longer = scaled(*keys, "run.steps=40")
     assert figures(longer)[3:] == figures(scaled(*keys))[3:] == figures(first)[3:]
+    assert figures(scaled(*keys, "model.layers=8")) == figures(scaled(*keys, "model.layers=8", "run.dir=new"))
+    assert scaled(*keys, "scaling.batch_size=32").data.batch_size != first.data.batch_size
     train(longer)
     assert len(losses(tmp_path / "run")) == 40
 

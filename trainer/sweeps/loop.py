@@ -18,6 +18,7 @@ from ...journal.sweep import Result, Sweep, check_may_sweep
 from ...journal.writer import NoJournal
 from ...runtime import distributed, hosts
 from ...runtime.console import say
+from ...runtime.environment import require_accelerators
 from ..run import Stopped, lock_folder, train_since
 from .survey import FAILURES, Standing, result_of, survey
 
@@ -79,6 +80,7 @@ class _Job:
         from ...runtime.compile_cache import use_compile_cache
         from ..trainer import Shared
 
+        require_accelerators()
         for point in points:
             with blaming(point.overrides):
                 point.config.mesh_on(jax.device_count())
@@ -133,6 +135,10 @@ def _introduce(grid: Grid, standings: Sequence[Standing], left: int) -> None:
         say(note)
     done = len(grid.points) - left
     say(f"A sweep of {len(grid.points)} runs in {grid.dir}" + (f", {done} of them done." if done else "."))
+    if len({each.extended for each in standings}) > 1:
+        say(
+            "Extended runs keep their first schedule, and new ones get a longer one. Mind that in the ranking."
+        )
     if grid.rule and (epochs := max((each.epochs for each in standings), default=0)) > 1:
         say(f"The longest run sees its data {epochs:.1f} times. Repeated data bends a scaling law: add more.")
 

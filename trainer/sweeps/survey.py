@@ -15,9 +15,10 @@ from ..record import changed_keys
 FAILURES: dict[str, State] = {Diverged.__name__: "diverged", OutOfMemory.__name__: "out of memory"}
 # These may change under runs that have begun: they leave the losses as they are, or `plan_run` sees to them.
 _FREE = (
-    *("run.", "mesh", "step.", "checkpoint.", "recovery.", "log.", "eval.every", "eval.include_path"),
+    *("run.", "mesh", "step.", "checkpoint.", "recovery.", "log.", "eval."),
     *("data.train", "data.tokenizer", "data.chat_template", "data.cache", "model.init_from"),
 )
+_NOT_FREE = ("run.seed", "step.precision", "eval.batches", "eval.tokens")
 
 
 class Standing(NamedTuple):
@@ -25,6 +26,8 @@ class Standing(NamedTuple):
     crashing: bool
     """It died before its first save, or twice since its last."""
     epochs: float
+    extended: bool
+    """It keeps the schedule of a first start with another length."""
 
 
 def survey(grid: Grid) -> list[Standing]:
@@ -58,7 +61,8 @@ def _standing(point: Point) -> Standing:
         result = Result(name=point.name, overrides=point.overrides)
     unsaved = itertools.takewhile(lambda name: name != "save", (each["event"] for each in reversed(events)))
     crashing = [*unsaved].count("start") > 1 if plan.kept else plan.folder.holds_run()
-    return Standing(result, crashing, max(plan.length.epochs.values(), default=0))
+    extended = plan.config.optimizer.decay_steps != (point.config.optimizer.decay_steps or steps)
+    return Standing(result, crashing, max(plan.length.epochs.values(), default=0), extended)
 
 
 def _changes(plan: RunPlan) -> Iterator[str]:
@@ -67,7 +71,7 @@ def _changes(plan: RunPlan) -> Iterator[str]:
         return
     then, now = plan.folder.config(), plan.config
     for key, (old, new) in changed_keys(then, now).items():
-        matters = key in ("run.seed", "step.precision") or not key.startswith(_FREE)
+        matters = key in _NOT_FREE or not key.startswith(_FREE)
         if (
             key.endswith(("decay_steps", "warmup_steps"))
             and not plan.kept
