@@ -152,14 +152,12 @@ class LlamaConfig(ModelConfig):
             "rope_parameters": newer,
         }
 
-    def for_export(self, seq_len: int) -> ModelConfig:
+    def for_export(self, seq_len: int) -> dict[str, Any]:
         keys = dict(self) | {"max_positions": max(self.max_positions or 0, seq_len)}
-        from .qwen import Qwen3Config  # It descends from this class.
-
         # Transformers' Llama has no QK norm and no window, and is otherwise its Qwen 3 or its Mistral.
         if self.family in ("llama", "mistral") and (self.qk_norm or self.sliding_window):
-            return (Qwen3Config if self.qk_norm else MistralConfig).model_validate(keys)
-        return type(self).model_validate(keys)
+            keys["family"] = "qwen3" if self.qk_norm else "mistral"
+        return keys
 
 
 class MistralConfig(LlamaConfig):

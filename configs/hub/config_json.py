@@ -77,7 +77,8 @@ def _validated(family: type[ModelConfig], keys: dict[str, Any], where: str) -> M
 
 def config_for_hub(model: ModelConfig, seq_len: int) -> dict[str, Any]:
     """Refuses a model that Transformers would read as another."""
-    hf_config = model.for_export(seq_len).to_hub()
+    keys = model.for_export(seq_len)
+    hf_config = FAMILIES[keys["family"]].model_validate(keys).to_hub()
     back = keys_from_hub(hf_config, "the export")
     again = FAMILIES[back["family"]].model_validate(back)
     free = {*TRAINING_KEYS, "family", "max_positions", *model.kept_elsewhere}

@@ -175,8 +175,9 @@ class ModelConfig(Section):
             self.model_copy(update={"family": self.base, "base": None, "options": {}}) if self.base else self
         )
 
-    def for_export(self, seq_len: int) -> "ModelConfig":
-        return self
+    def for_export(self, seq_len: int) -> dict[str, Any]:
+        """The keys of the model that Transformers is told of."""
+        return dict(self)
 
     def for_length(self, seq_len: int) -> Self:
         """This shape, fitted to rows of `seq_len` tokens."""
