@@ -20,7 +20,7 @@ from meshrun.trainer.step import TrainStep
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    add_config(parser)  # pyright: ignore[reportArgumentType]
+    add_config(parser)
     parser.add_argument("--rounds", type=int, default=20)
     args = parser.parse_args()
     config, corpus = data_of(config_of(args))

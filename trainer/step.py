@@ -189,10 +189,10 @@ class TrainStep:
 
         if self.config.step.offload_optimizer:
             places = self.placements.opt_state
-            return measured(lambda *before: weight_by_weight(guarded, *before, places, finite), *before)
+            return measured(lambda old, held: weight_by_weight(guarded, old, held, places, finite), *before)
         if self.model.compute.platform != "cpu":
             return measured(guarded, *before)  # A branch would make the host wait for a GPU in every step.
-        branches = [functools.partial(measured, each) for each in (lambda *same: same, update)]
+        branches: list[Any] = [functools.partial(measured, each) for each in (lambda *same: same, update)]
         if not self.config.log.norms:
             return jax.lax.cond(finite, branches[1], branches[0], *before)
         # A CPU does not fuse them into the update, so they get a branch of their own.

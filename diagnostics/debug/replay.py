@@ -74,9 +74,8 @@ class Replay:
                 )
         batch = self._batch(step)
         placements = self._step.placements, self._step.frozen_placements
-        before = jax.device_get(
-            to_stored(placements, (self.state, self.frozen))
-        )  # The step consumes the state.
+        # Copied, as the step consumes the state.
+        state, frozen = jax.device_get(to_stored(placements, (self.state, self.frozen)))
         metrics = self._advance(batch)
         finding = Finding(step, loss=metrics["loss"], grad_norm=metrics["grad_norm"])
         weight = self._first_not_finite()
@@ -89,7 +88,7 @@ class Replay:
                 "In float16 this is routine: the update is skipped, and the loss scale halved."
             )
         del self.state, self.frozen
-        return self._traced(finding, *before, jax.device_get(batch))
+        return self._traced(finding, state, frozen, jax.device_get(batch))
 
     def _traced(self, finding: Finding, state: TrainState, frozen: Params, batch: Batch) -> Finding:
         say(f"Following step {finding.step} an operation at a time.")

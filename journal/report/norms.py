@@ -63,8 +63,10 @@ def _heat_map(steps: Array, norms: Array, labels: list[str]) -> go.Figure:
             **axes,
         )
     figure.update_layout(height=min(max(290, 60 + 6 * len(labels)), 640), showlegend=False, margin_t=10)
-    every = math.ceil(len(labels) / _MOST_LABELS)
-    return figure.update_xaxes(showgrid=False).update_yaxes(type="category", dtick=every, showgrid=False)
+    named = np.unique(np.linspace(0, len(labels) - 1, _MOST_LABELS).round().astype(int))
+    return figure.update_xaxes(showgrid=False).update_yaxes(
+        type="category", tickvals=[axes["y"][n] for n in named], showgrid=False
+    )
 
 
 def _ticks(decades: Array) -> dict[str, list[float] | list[str]]:
