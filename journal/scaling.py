@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ..common.errors import InputError, reason_of
 from ..common.paths import Path, as_path
-from ..common.run_files import BEFORE_THE_START, OF_A_SWEEP, holds_a_run
+from ..common.run_files import BEFORE_THE_START, OF_A_RUN, OF_A_SWEEP, holds_a_run
 from ..common.storage import children
 from ..configs import RunConfig
 from ..configs.data import Source
@@ -43,7 +43,7 @@ def fit_to(paths: Sequence[str]) -> Fit:
         with _reading(path):
             if not path.exists():
                 raise InputError(f"{path} does not exist. Name run folders, a sweep's folder or a CSV file.")
-            if path.name in (*OF_A_SWEEP, *BEFORE_THE_START) and read_sweep(path.parent):
+            if path.name in (*OF_A_SWEEP, *OF_A_RUN, *BEFORE_THE_START) and read_sweep(path.parent):
                 continue  # `SWEEP/*` names these too.
             if path.is_dir():
                 folders |= dict.fromkeys(_folders_in(path) or [path])

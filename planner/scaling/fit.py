@@ -142,7 +142,7 @@ class Fit:
         if self._on_a_line:
             yield f"{self._the_line()}, so the law holds along that line alone, and its constants mean little."
         elif idle := self._idle():
-            yield f"The runs' loss does not fall with {idle}, so the law knows nothing of what more would gain."
+            yield f"The loss does not fall with {idle} by more than it scatters, so the law knows little of those."
         elif bounded := [key for key in ("alpha", "beta") if not lowest < getattr(law, key) < highest]:
             yield (
                 f"{' and '.join(f'{key} ended at its bound of {getattr(law, key):g}' for key in bounded)}, so the "
@@ -151,7 +151,10 @@ class Fit:
         if 0.01 * self.runs[2].min() > law.E:
             yield "The runs show no floor yet (E is 0), so far beyond them the law is too hopeful."
         if self.scatter > _POOR:
-            yield f"The runs scatter by {self.scatter:.1%} around the law. Check that they share one recipe."
+            yield (
+                f"The runs scatter by {self.scatter:.1%} around the law. Check that they share one recipe, and "
+                "leave out those of a few hundred steps."
+            )
         if outliers := [
             f"{point.name} ({math.expm1(miss):+.1%})"
             for point, miss in zip(self.points, self.misses, strict=True)

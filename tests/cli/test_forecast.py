@@ -211,6 +211,7 @@ def test_a_sweep_is_read_whole_from_above_or_through_a_shells_glob(forecast, lad
     names = [path.name for path in Path("ladder").iterdir()]
     Sweep(runs=[Result(name=name, overrides={}) for name in [*names, "waiting"]]).save(RunFolder("ladder"))
     Path("ladder/report.html").write_text("<html>")
+    Path("ladder/metrics.jsonl").touch()
     Path("ladder/compiled").mkdir()
     whole, above, globbed = (forecast(*x, *TARGET) for x in (["ladder"], ["."], Path("ladder").iterdir()))
     assert whole == above
