@@ -1,5 +1,7 @@
 """The two ways in which meshrun fails on purpose, and the exit statuses that go with them."""
 
+import contextlib
+from collections.abc import Iterator
 from enum import IntEnum
 
 
@@ -35,3 +37,15 @@ class OutOfMemory(InputError):
 def reason_of(error: Exception) -> str:
     """On one line, and without the number and path that an OSError adds."""
     return getattr(error, "strerror", None) or " ".join(str(error).split())
+
+
+@contextlib.contextmanager
+def reading(path: object) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # The errors of gcsfs and google-auth share no narrower base.
+        raise InputError(
+            f"Cannot read {path} ({reason_of(error)}). Check its files, and that you may read them."
+        ) from error

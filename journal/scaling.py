@@ -1,12 +1,11 @@
 """The points of a scaling law, from runs, sweeps and files. Only runs whose losses measure the same thing are mixed."""
 
-import contextlib
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ..common.errors import InputError, reason_of
+from ..common.errors import InputError, reading
 from ..common.paths import Path, as_path
 from ..common.run_files import BEFORE_THE_START, OF_A_RUN, OF_A_SWEEP, holds_a_run
 from ..common.storage import children
@@ -40,7 +39,7 @@ class _Run:
 def fit_to(paths: Sequence[str]) -> Fit:
     points, notes, folders = [], [], {}
     for path in dict.fromkeys(map(as_path, paths)):
-        with _reading(path):
+        with reading(path):
             if not path.exists():
                 raise InputError(f"{path} does not exist. Name run folders, a sweep's folder or a CSV file.")
             if path.name in (*OF_A_SWEEP, *OF_A_RUN, *BEFORE_THE_START) and read_sweep(path.parent):
@@ -60,7 +59,7 @@ def _points_of(folders: list[Path]) -> tuple[list[Point], list[str]]:
     runs, left_out, names = [], defaultdict(list), Counter(folder.name for folder in folders)
     for folder in folders:
         name = folder.name if names[folder.name] == 1 else str(folder)
-        with _reading(folder):
+        with reading(folder):
             found = _read(RunFolder(folder), name)
         if isinstance(found, str):
             left_out[found].append(name)
@@ -72,18 +71,6 @@ def _points_of(folders: list[Path]) -> tuple[list[Point], list[str]]:
     if beaten := [run.point.name for run in runs if run not in best]:
         notes.append(f"Left out, as a run of the same size and tokens did better: {listed(beaten)}.")
     return [run.point for run in best], [*notes, *_doubts(best)]
-
-
-@contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:  # The errors of gcsfs and google-auth share no narrower base.
-        raise InputError(
-            f"Cannot read {path} ({reason_of(error)}). Check its files, and that you may read them."
-        ) from error
 
 
 def _folders_in(path: Path) -> list[Path]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...common.errors import InputError, reason_of
+from ...common.errors import InputError, reading
 from ...common.paths import as_path
 from ...common.yaml_text import MAX_STORED_BYTES, parse_yaml
 from ..folder import RunFolder
@@ -105,7 +105,7 @@ def _names(paths: list[str]) -> Iterator[str]:
 
 
 def _read(path: str, name: str) -> Run:
-    try:
+    with reading(path):
         folder = RunFolder(path)
         folder.require_run()
         config = parse_yaml(folder.config_path.read_bytes(), os.fspath(folder.config_path), MAX_STORED_BYTES)
@@ -121,12 +121,6 @@ def _read(path: str, name: str) -> Run:
             read_goodput(folder),
             read_rollouts(folder.rollouts_path, _MOST_ROLLOUTS),
         )
-    except InputError:
-        raise
-    except Exception as error:  # The errors of gcsfs and google-auth share no narrower base.
-        raise InputError(
-            f"Cannot read {path} ({reason_of(error)}). Check its files, and that you may read them."
-        ) from error
 
 
 def _flat(section: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
