@@ -114,8 +114,12 @@ class FiniteCheck:
         return f"`meshrun debug {shlex.quote(str(self._folder.path))} --step {step}`"
 
     def _cause(self, *arguments: object) -> str:
+        # Results of a step that was loaded from a file have types that JAX's check of custom derivatives rejects.
+        shapes = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=getattr(x, "sharding", None)), arguments
+        )
         try:
-            evidence = jax.device_get(self._evidence(*arguments))
+            evidence = jax.device_get(self._evidence.lower(*shapes).compile()(*arguments))
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
                 raise

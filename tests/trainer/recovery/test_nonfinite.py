@@ -10,7 +10,7 @@ from meshrun.trainer import train
 from meshrun.trainer.data.loader import TrainBatches
 from meshrun.trainer.recovery.nonfinite import is_fault
 from tests.faulty import faulty
-from tests.support import scalar
+from tests.support import ROOT, meshrun, scalar
 
 PIPELINE = ["mesh={stage: 2, fsdp: 2, tensor: 2}", "step.interleave=2"]
 BACKWARD = "backward pass, in layer 2, and reaches the gradient of stack.block.mlp."
@@ -66,3 +66,14 @@ def test_an_overflow_is_routine_while_the_loss_scale_can_fall():
     steps = [(1, np.inf, 1024), (1, np.inf, 1), (np.nan, np.nan, 1024), (1, 1, 1)]
     names = "loss", "grad_norm", "loss_scale"
     assert [is_fault(dict(zip(names, each, strict=True))) for each in steps] == [False, True, True, False]
+
+
+@pytest.mark.slow
+def test_two_processes_name_the_layer_together(tmp_path):
+    (tmp_path / "faulty.yaml").write_text(
+        faulty("forward", "recovery={patience: 2, max_rollbacks: 0}").to_yaml()
+    )
+    launch = "launch", "local", "--processes", 2, "--max-restarts", 1, tmp_path / "faulty.yaml"
+    done = meshrun(*launch, status=1, env={"PYTHONPATH": str(ROOT)})
+    assert "It begins in the forward pass, in layer 2." in done.stdout + done.stderr
+    assert "Traceback" not in done.stdout + done.stderr
