@@ -12,6 +12,7 @@ from .families import FAMILIES, CustomConfig
 from .loading import PRESETS
 from .model import LoraConfig, ModelConfig
 from .model.rope import RopeScaling
+from .optimizer import WeightGroup
 from .scaling import Scaling
 from .schema import RunConfig
 from .section import Section
@@ -59,6 +60,8 @@ def _lines() -> Iterator[str]:
             yield from _table("### rope_scaling", RopeScaling)
         if name == "task":
             yield from _table("### A reward", Reward)
+        if name == "optimizer":
+            yield from _table("### A group", WeightGroup)
         if name == "data":
             yield from _table("### A source", Source)
     yield from _table("## scaling", Scaling)
