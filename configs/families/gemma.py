@@ -89,6 +89,7 @@ class Gemma3Config(Gemma2Config):
 
     family: str = "gemma3"
     qk_norm: bool = True
+    """Whether each head's queries and keys get an RMSNorm."""
     rope_theta: Positive = 1e6
     """Base of the rotary frequencies in layers with full attention. Only they get `rope_scaling`."""
     local_rope_theta: Positive = 10_000.0

@@ -47,6 +47,7 @@ class Qwen3Config(Qwen2Config):
 
     family: str = "qwen3"
     qk_norm: bool = True
+    """Whether each head's queries and keys get an RMSNorm."""
 
 
 class Qwen3MoeConfig(MixtralConfig):
@@ -72,6 +73,7 @@ class Qwen3MoeConfig(MixtralConfig):
 
     family: str = "qwen3_moe"
     qk_norm: bool = True
+    """Whether each head's queries and keys get an RMSNorm."""
 
     @classmethod
     def from_hub(cls, hf_config: dict[str, Any]) -> dict[str, Any]:

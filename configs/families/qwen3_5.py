@@ -41,6 +41,7 @@ class Qwen3_5Config(LlamaConfig):
 
     family: str = "qwen3_5"
     qk_norm: bool = True
+    """Whether each head's queries and keys get an RMSNorm."""
     norm_eps: Positive = 1e-6
     """The epsilon of every norm."""
     rope_fraction: RopeFraction = 0.25

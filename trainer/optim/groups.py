@@ -31,8 +31,10 @@ class WeightGroups:
 
     def each(self, value: Callable[[WeightGroup, TreePath], float]) -> Params:
         """For each weight, its group's value, in a shape that broadcasts against it."""
-        values = {path: np.float32([value(group, path) for group in self.groups]) for path in self._numbers}
-        return unflatten_dict({path: self._spread(path, each) for path, each in values.items()})
+        values = {path: [value(group, path) for group in self.groups] for path in self._numbers}
+        return unflatten_dict(
+            {path: self._spread(path, np.array(x, np.float32)) for path, x in values.items()}
+        )
 
     def scaled(self, updates: Params, scales: Float[Array, " groups"]) -> Params:
         if not self._stated:
