@@ -107,7 +107,7 @@ def test_the_automatic_interval_wastes_least():
     assert interval(blocked=1, restarts=30) < interval(blocked=1, restarts=0) / 3
 
 
-def test_the_loop_reads_from_the_devices_only_at_log_lines(tmp_path, monkeypatch):
+def test_between_log_lines_the_loop_reads_only_whether_a_step_was_finite(tmp_path, monkeypatch):
     array_type, reads = type(jax.numpy.zeros(())), []
     value = array_type._value
     monkeypatch.setattr(array_type, "_value", property(lambda self: reads.append(1) or value.fget(self)))
@@ -117,4 +117,5 @@ def test_the_loop_reads_from_the_devices_only_at_log_lines(tmp_path, monkeypatch
         train(scalar(f"run.dir={tmp_path}/{steps}", f"run.steps={steps}", f"log.every={every}"))
         return len(reads)
 
-    assert 0 < count(steps=4, every=2) == count(steps=40, every=20)
+    # The loss and the gradient's norm, of a step that the host has already waited for.
+    assert 0 < count(steps=4, every=2) - 2 * 4 == count(steps=40, every=20) - 2 * 40

@@ -9,13 +9,15 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import pytest
+from safetensors.numpy import save_file
 
 from meshrun.cli.main import run as cli
 from meshrun.configs import RunError
+from meshrun.configs.loading import config_from
 from meshrun.diagnostics.debug.interpreter import trace_origins
 from meshrun.trainer import train
 from tests.faulty import faulty, marked_line
-from tests.support import ROOT, events, losses, meshrun, scalar, tiny, write_records
+from tests.support import REFERENCES, ROOT, events, losses, meshrun, scalar, tensors, tiny, write_records
 
 GIVING_UP = "recovery={patience: 2, max_rollbacks: 1}"
 
@@ -138,3 +140,26 @@ def test_one_device_replays_a_pipeline_from_a_checkpoint():
     done = meshrun("debug", "run", "--step", 6, "--json")
     assert "checkpoints/4" in done.stderr
     assert json.loads(done.stdout)["loss"] == pytest.approx(losses(Path("run"))[5], rel=1e-5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keys", [[], ["model.lora={rank: 2}"]])
+def test_a_source_with_a_nan_is_blamed_on_its_weight(keys, debug, capfd):
+    source = Path(shutil.copytree(REFERENCES / "llama", "source"))
+    weights = tensors(source)
+    weights["model.layers.1.mlp.up_proj.weight"][3, 5] = float("nan")
+    save_file(weights, source / "model.safetensors")
+    overrides = ["data={train: synthetic, seq_len: 16, batch_size: 8}", "run={dir: run, steps: 2}", *keys]
+    with pytest.raises(RunError):
+        train(config_from({"model": {"init_from": "source"}}, [*overrides, "recovery.max_rollbacks=0"]))
+    assert "the weight stack.block.mlp.up.weight in layer 1 not finite" in capfd.readouterr().err
+    found = debug()
+    assert [found[x] for x in ("phase", "weight", "layer")] == ["weights", "stack.block.mlp.up.weight", 1]
+
+
+def test_a_branch_is_replayed_from_its_parent_at_its_own_batch_sizes(debug):
+    train(scalar("run.dir=parent", "run.steps=2"))
+    train(scalar("run.dir=run", "run.branch_from=parent", "data.batch_size={0: 8, 3: 16}"))
+    train(scalar("run.dir=parent", "run.steps=4"))
+    assert debug("--step", 5)["loss"] == losses(Path("run"))[2]
+    assert cli(["debug", "run", "--step", "2"]) == 2

@@ -74,25 +74,19 @@ class FiniteCheck:
         wanted = {name: metrics[name] for name in ("loss", "grad_norm", "loss_scale") if name in metrics}
         if not is_fault(values := {name: float(x) for name, x in wanted.items()}):
             return
-        begins, self._latest, told = step != self._latest + 1, step, {}
+        begins, self._latest, count = step != self._latest + 1, step, len(self._causes) + 1
+        if telling := begins and (count <= _ALWAYS_TOLD or count.bit_count() == 1):
+            what = "gradient" if np.isfinite(values["loss"]) else "loss"
+            often = f" That makes {count} times, so it is told less often." if count >= _ALWAYS_TOLD else ""
+            say(f"Step {step}: the {what} is not finite, so the update is skipped.{often}")
         if begins:
-            count = len(self._causes) + 1
-            telling = count <= _ALWAYS_TOLD or count.bit_count() == 1
-            if telling:
-                what = "gradient" if np.isfinite(values["loss"]) else "loss"
-                often = f" That has happened {count} times, and is now told less often."
-                often = often if count >= _ALWAYS_TOLD else ""
-                say(f"Step {step}: the {what} is not finite, so the update is skipped.{often}")
+            scale = self._objective.scale(values["loss_scale"], batch) if "loss_scale" in values else 1
             with self._goodput.during("checks"):
-                scale = np.float32(
-                    self._objective.scale(values["loss_scale"], batch) if "loss_scale" in values else 1
-                )
-                cause = self._cause(params, batch, frozen, np.int32(step - 1), scale)
-            self._causes[step] = cause
-            if telling:
-                say(f"{cause} To find the line, run {self._command(step)}.")
-                told = {"cause": cause}
+                self._causes[step] = self._cause(params, batch, frozen, np.int32(step - 1), np.float32(scale))
+        if telling:
+            say(f"{self._causes[step]} To find the line, run {self._command(step)}.")
         # With the skips, `debug` finds this batch even after a rollback has left it out.
+        told = {"cause": self._causes[step]} if telling else {}
         self._journal.event(NOT_FINITE, at=step, skip_batches=self._skips, **told)
 
     def explained(self, spike: LossSpike) -> LossSpike:
