@@ -269,6 +269,11 @@ def test_a_stop_waits_for_two_steps_at_most_however_rare_the_log_lines(tmp_path,
         def is_ready(self):
             return self.done
 
+        def __float__(self):
+            if not self.done:
+                self.block_until_ready()
+            return 1.0
+
     def with_slow_devices(trainer):
         def step(*arguments, compiled=trainer.compiled):
             state, metrics = compiled(*arguments)
