@@ -24,7 +24,7 @@ from meshrun.journal import RunFolder
 from meshrun.journal.lines import Row
 from meshrun.models.compute import choose_compute
 from meshrun.models.kernel_choice import TRIALS, tolerance, worst_error
-from meshrun.models.kernels.cross_entropy import cross_entropy_sum, token_losses
+from meshrun.models.kernels.cross_entropy import cross_entropy_and_z_loss, token_losses
 from meshrun.models.sharded import ShardedModel
 from meshrun.planner.chips import peak_flops
 from meshrun.planner.counts import flops_per_token
@@ -122,7 +122,7 @@ def _losses() -> None:
         return (optax.softmax_cross_entropy_with_integer_labels(logits, targets) * weights).sum()
 
     for way, loss in {
-        "tokens": lambda *both: cross_entropy_sum(*both, targets, weights, model.vocab, platform),
+        "tokens": lambda *both: cross_entropy_and_z_loss(*both, targets, weights, model.vocab, platform)[0],
         "words": lambda *both: (weights * token_losses(*both, targets, model.vocab, platform)).sum(),
     }.items():
         with trying(f"cross-entropy by chunks of {way}") as report:

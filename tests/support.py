@@ -23,7 +23,7 @@ from meshrun.models.context import Context
 from meshrun.models.sharded import ShardedModel
 from meshrun.models.trees import overlaid
 from meshrun.sharding.layout import Layout
-from meshrun.sharding.placement import stored_shapes
+from meshrun.sharding.placement import Placement, stored_shapes
 from meshrun.trainer.step import TrainStep
 from meshrun.trainer.tasks.language_modelling import pack
 from tests.scalar import Level, Mean
@@ -77,6 +77,18 @@ def random_weights(step, seed=0):
         return np.float32(rng.normal(means.get(path[-1].key, 0), 0.1, like.shape))
 
     return jax.tree.map_with_path(draw, stored_shapes((step.placements.params, step.frozen_placements)))
+
+
+def loss_and_gradients(step, weights, batch=None):
+    places = step.placements.params, step.frozen_placements
+
+    def compute(weights, batch):
+        params, frozen = jax.tree.map(Placement.to_live, places, weights)
+        loss, gradients = step.objective.gradients(params, batch, 3, frozen=frozen)
+        return loss.total / loss.weight, jax.tree.map(Placement.to_stored, places[0], gradients)
+
+    placed = jax.tree.map(lambda each, array: jax.device_put(array, each.stored.sharding), places, weights)
+    return jax.device_get(step.model.jit(compute)(placed, batch or packed_batch(step.config)))
 
 
 def assert_trees_close(actual, expected, **tolerance):

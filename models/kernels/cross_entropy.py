@@ -30,23 +30,6 @@ class _Settings(NamedTuple):
     z_weight: float
 
 
-def cross_entropy_sum(
-    hidden: Float[Array, "batch length embed"],
-    head: Float[Array, "padded_vocab embed"],
-    targets: Int[Array, "batch length"],
-    weights: Float[Array, "batch length"],
-    vocab_size: int,
-    platform: str,
-    cap: float | None = None,
-    head_dtype: Any = None,
-) -> Float[Array, ""]:
-    """Rows of `head` from `vocab_size` on are padding and get no probability.
-
-    The head and its gradient travel in `head_dtype`, by default that of `hidden`.
-    """
-    return cross_entropy_and_z_loss(hidden, head, targets, weights, vocab_size, platform, cap, head_dtype)[0]
-
-
 def cross_entropy_and_z_loss(
     hidden: Float[Array, "batch length embed"],
     head: Float[Array, "padded_vocab embed"],
@@ -58,7 +41,11 @@ def cross_entropy_and_z_loss(
     head_dtype: Any = None,
     z_weight: float = 0.0,
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    """The second sums `z_weight x logsumexp(logits)²`. Differentiate only their sum: one pass makes its gradient."""
+    """Weighted sums, the second of `z_weight x logsumexp(logits)²`. One pass makes the gradient of both together.
+
+    Rows of `head` from `vocab_size` on are padding and get no probability. The head and its gradient travel in
+    `head_dtype`, by default that of `hidden`.
+    """
     if too_large(head):
         log_z, picked = _by_vocabulary(hidden, head, targets, vocab_size, platform, cap, head_dtype)
         return (weights * (log_z - picked)).sum(), z_weight * (weights * log_z**2).sum()

@@ -6,8 +6,12 @@ import pytest
 import scipy.special
 
 from meshrun.models.kernels import cross_entropy
-from meshrun.models.kernels.cross_entropy import cross_entropy_and_z_loss, cross_entropy_sum
+from meshrun.models.kernels.cross_entropy import cross_entropy_and_z_loss
 from tests.support import assert_trees_close
+
+
+def cross_entropy_sum(*arguments):
+    return cross_entropy_and_z_loss(*arguments)[0]
 
 
 @pytest.fixture

@@ -22,7 +22,6 @@ from meshrun.models.kernels.divergence import LazyLogits, divergence_and_cross_e
 from meshrun.models.sharded import OTHERS
 from meshrun.models.trees import overlaid
 from meshrun.planner import plan
-from meshrun.sharding.placement import Placement
 from meshrun.trainer import train
 from meshrun.trainer.plan import plan_run
 from meshrun.trainer.tasks.samples import Sample
@@ -31,6 +30,7 @@ from tests.support import (
     TINY,
     assert_trees_close,
     assert_trees_equal,
+    loss_and_gradients,
     packed_batch,
     random_weights,
     step_of,
@@ -144,18 +144,6 @@ def plain_loss(step, batch, params, frozen):
     )
     hard = -jnp.take_along_axis(jax.nn.log_softmax(student), batch["targets"][..., None], -1)[..., 0]
     return jnp.average((1 - task.text_weight) * soft + task.text_weight * hard, weights=batch["weights"])
-
-
-def loss_and_gradients(step, weights, batch):
-    places = step.placements.params, step.frozen_placements
-
-    def compute(weights, batch):
-        params, frozen = jax.tree.map(Placement.to_live, places, weights)
-        loss, gradients = step.objective.gradients(params, batch, 0, frozen=frozen)
-        return loss.total / loss.weight, jax.tree.map(Placement.to_stored, places[0], gradients)
-
-    placed = jax.tree.map(lambda each, array: jax.device_put(array, each.stored.sharding), places, weights)
-    return jax.device_get(step.model.jit(compute)(placed, batch))
 
 
 ON_SAMPLES = "task.learns_from=samples task.max_tokens=6"

@@ -26,7 +26,6 @@ from meshrun.models.narrowing import at
 from meshrun.models.sharded import ShardedModel
 from meshrun.models.trees import flat, overlaid
 from meshrun.sharding.layout import Layout
-from meshrun.sharding.placement import Placement
 from meshrun.trainer import train
 from meshrun.trainer.step import TrainStep
 from meshrun.trainer.tasks import Loss, Pretrain
@@ -37,6 +36,7 @@ from tests.support import (
     assert_trees_close,
     assert_trees_equal,
     logits_of,
+    loss_and_gradients,
     packed_batch,
     step_of,
     tiny,
@@ -71,18 +71,6 @@ def step_on(mesh, folder, lora, *keys):
     ]
     config = config_from({"model": {"init_from": str(folder)}}, keys)
     return TrainStep(ShardedModel(config, Layout.of(config.mesh_on(len(devices)), devices)))
-
-
-def loss_and_gradients(step, weights, batch=None):
-    places = step.placements.params, step.frozen_placements
-
-    def compute(weights, batch):
-        params, frozen = jax.tree.map(Placement.to_live, places, weights)
-        loss, gradients = step.objective.gradients(params, batch, 3, frozen=frozen)
-        return loss.total / loss.weight, jax.tree.map(Placement.to_stored, places[0], gradients)
-
-    placed = jax.tree.map(lambda each, array: jax.device_put(array, each.stored.sharding), places, weights)
-    return jax.device_get(step.model.jit(compute)(placed, batch or packed_batch(step.config)))
 
 
 def alone(folder):
