@@ -46,7 +46,12 @@ def add_to(commands: Commands) -> None:
         metavar="TIME",
         help="find the fewest chips: 30d",
     )
-    add("--budget", type=_quantity(AMOUNTS, "250k"), metavar="USD", help="find the fewest chips: 250k")
+    add(
+        "--budget",
+        type=_quantity(AMOUNTS, "250k", least=0.01),
+        metavar="USD",
+        help="find the fewest chips: 250k",
+    )
     add(
         "--law",
         nargs="+",
@@ -121,9 +126,9 @@ def _answer(config: RunConfig, chip: Chip, count: int, fit: Fit | None, args: ar
     return question.plan_on(Cluster.of(chip, count, args.slices))
 
 
-def _quantity(units: Mapping[str, float], example: str) -> Callable[[str], float]:
+def _quantity(units: Mapping[str, float], example: str, least: float = 1) -> Callable[[str], float]:
     def parse(text: str) -> float:
-        if not (value := quantity_in(text.removeprefix("$"), units)):
+        if not (value := quantity_in(text.removeprefix("$"), units, least)):
             raise argparse.ArgumentTypeError(f"write it as {example}, not {text}")
         return value
 

@@ -22,11 +22,11 @@ def seconds_in(text: str) -> float | None:
     return float(match[1]) * _SECONDS[match[2]] if match else None
 
 
-def quantity_in(text: str, units: Mapping[str, float]) -> float | None:
-    """Of a number with one of the units, such as `1.5T` or `1e9`, if it comes to between 1 and 1e20."""
+def quantity_in(text: str, units: Mapping[str, float], least: float = 1) -> float | None:
+    """Of a number with one of the units, such as `1.5T` or `1e9`, if it comes to between `least` and 1e20."""
     match = re.fullmatch(r"(\d*\.?\d+|\d+\.)(e\+?\d\d?)? ?([a-z]?)", text.lower().replace("_", ""))
     value = float(match[1] + (match[2] or "")) * units.get(match[3], 0) if match else 0
-    return value if 1 <= value <= 1e20 else None
+    return value if least <= value <= 1e20 else None
 
 
 def tokens_in(value: Any) -> int | None:

@@ -126,7 +126,7 @@ class Builder:
     def _ended(self, documents: list[Any], file: File) -> Ids:
         end, size = self._tokenizer.eos_id, self._tokenizer.vocab_size
         ended = (
-            np.append(ids, end) if whole and ids[-1] != end else ids for ids, whole in documents if len(ids)
+            np.append(ids, [end]) if whole and ids[-1] != end else ids for ids, whole in documents if len(ids)
         )
         ids = np.concatenate([np.empty(0, np.int64), *ended], dtype=np.int64, casting="unsafe")
         if len(odd := ids[(ids < 0) | (ids >= size)]):
@@ -153,7 +153,7 @@ class Builder:
             counts.update(records=1, examples=len(encoded))
             largest[0] = max([largest[0], *map(examples.largest_token, encoded)])
             yield from (
-                (np.append(len(each), each) for each in encoded) if self._joins else examples.rows(encoded)
+                (np.append([len(each)], each) for each in encoded) if self._joins else examples.rows(encoded)
             )
 
     def _joined(self, examples: Examples, stored: CachedTokens) -> dict[str, Any]:

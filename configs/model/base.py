@@ -105,8 +105,9 @@ class ModelConfig(Section):
             raise ValueError(
                 f"model.options is for your own class, and {self.family} reads none. Leave it out"
             )
-        for key in () if self.causal else ("qk_norm", "attention_cap", "logit_cap"):
-            if getattr(self, key):
+        may_be_a_decoder = self.causal or (is_plugin_name(self.family) and not self.base)
+        for key in ("qk_norm", "attention_cap", "logit_cap"):
+            if getattr(self, key) and not may_be_a_decoder:
                 raise ValueError(f"model.{key} is for decoders, and {self.family} is none. Leave it out")
         if self.head_dim is None and self.d_model % self.heads:
             raise ValueError(

@@ -168,7 +168,7 @@ class Conversations(Examples):
         text = prompt + completion
         ids, trained = mark(lambda texts: [*map(encode, texts)], text, [(len(prompt), len(text))], {})
         ended = bool(len(ids)) and ids[-1] == end and trained[-1]
-        return (ids, trained) if ended else (np.append(ids, end), np.append(trained, True))
+        return (ids, trained) if ended else (np.append(ids, [end]), np.append(trained, True))
 
     def _cut(self, together: list[Marked], counts: Counter[str]) -> list[Ids]:
         """Their cells, or none if one of them has no target left."""

@@ -65,7 +65,7 @@ def document_ends(file: File, most: int | None = None) -> Int[np.ndarray, " docu
         firsts = np.frombuffer(index.read(8 * min(entries, most or entries)), "<i8")
         index.seek(_MEGATRON_HEADER.size)
         sizes = np.frombuffer(index.read(4 * int(firsts[-1])), "<i4")
-    return np.unique(np.append(0, sizes).cumsum(dtype=np.int64)[firsts])[1:]
+    return np.unique(np.append([0], sizes).cumsum(dtype=np.int64)[firsts])[1:]
 
 
 def read_tokens(content: Content, span: Span) -> Iterator[Tokenised]:

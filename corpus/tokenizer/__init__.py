@@ -56,7 +56,7 @@ class Tokenizer(ABC):
         if not self.settings.get("split_special_tokens"):
             return self._encode([*map(Passage, texts)])
         turns = (self._encode([*map(Passage, text.split(end))]) for text in texts)
-        return [np.concatenate([np.append(ids, self.eos_id) for ids in each])[:-1] for each in turns]
+        return [np.concatenate([np.append(ids, [self.eos_id]) for ids in each])[:-1] for each in turns]
 
     @cached_property
     def special_ids(self) -> set[int]:

@@ -32,5 +32,5 @@ class Curve(NamedTuple):
         ends = np.arange(1, len(self.x) + 1)
         starts = np.searchsorted(self.x, self.x - window, side="right")
         # A difference of running sums would lose every later value to one spike of 1e30.
-        sums = np.add.reduceat(np.append(self.y, 0), np.column_stack([starts, ends]).ravel())[::2]
+        sums = np.add.reduceat(np.append(self.y, [0]), np.column_stack([starts, ends]).ravel())[::2]
         return Curve(self.x, sums / (ends - starts))

@@ -9,7 +9,7 @@ from meshrun.configs.families import FAMILIES
 from meshrun.configs.hub.config_json import config_for_hub
 from meshrun.models.trees import dotted, flat
 from meshrun.planner.counts import parameters
-from tests.support import generated, logits_of, random_weights, step_of, tiny
+from tests.support import generated, logits_of, random_weights, scalar, step_of, tiny
 
 DECODERS = [name for name, family in FAMILIES.items() if family.causal]
 QUICK = ("gpt2", "llama", "deepseek_v3")
@@ -80,3 +80,7 @@ def test_an_export_refuses_what_transformers_would_ignore(keys):
 def test_an_encoder_refuses_them():
     with pytest.raises(InputError, match="qk_norm is for decoders"):
         tiny("model.family=bert", "model.qk_norm=true")
+
+
+def test_a_users_own_model_may_read_them():
+    assert scalar("model.logit_cap=5").model.logit_cap == 5

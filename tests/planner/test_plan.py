@@ -111,6 +111,7 @@ def test_a_deadline_gives_the_fewest_chips_that_meet_it(plan, refusal):
     assert found["days"] <= 10
     assert "The quickest is" in refusal(*words, "--on", f"h100:{found['chips'] - 1}")
     assert "The cheapest is" in refusal(*words, "--on", "h100:128", "--budget", "1k")
+    assert "The cheapest is" in refusal(*words, "--on", "h100:128", "--budget", "0.5")
     assert plan("llama3-8b", "--tokens", "200B", "--budget", "100k", "--on", "h100")["cost_usd"] <= 1e5
 
 
