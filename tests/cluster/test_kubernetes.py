@@ -293,8 +293,8 @@ def test_the_job_controller_restarts_a_stop_at_once_and_counts_only_failures():
             end_pod(pod, 75)
         for name, (ending, _) in endings.items():
             end_pod(*pending(name, 1), *ending)
-        for pod in pending("plain", 4):  # Counted together, four pods would have earned a wait of 80 s.
-            end_pod(pod, 1)
+        restarted = pending("plain", 4)  # Counted together, four pods would have earned a wait of 80 s.
+        end_pod(restarted[0], 1)  # The controller deletes the others.
         for name, (_, action) in endings.items():
             assert jobsets_action(jobsets[name]["spec"]["failurePolicy"], failure_of(name)) == action
         failure_of("plain")
