@@ -17,8 +17,8 @@ pytestmark = pytest.mark.hub
 
 IMPORTED = sorted(path.parent.name for path in REFERENCES.glob("*/config.json"))
 FROM_SCRATCH = {
-    "mistral": ["model.sliding_window=4"],
-    "qwen3": ["model.qk_norm=true"],
+    "windowed": ["model.sliding_window=4"],
+    "qk-normed": ["model.qk_norm=true"],
     "chars": ["model.family=gpt2", "model.kv_heads=4", "data.tokenizer=chars"],
 }
 ADAPTED = ["gpt2", "qwen3_moe", "bert"]
