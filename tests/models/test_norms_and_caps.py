@@ -18,11 +18,17 @@ TOKENS = np.random.default_rng(0).integers(250, size=(1, 12))
 
 
 def model_of(family, *keys):
+    if family.startswith("qwen3_5"):  # A delta net has no scores.
+        keys += ("model.full_attention_layers=[0, 1, 2, 3]",)
     step = step_of(f"model={{family: {family}, layers: 4, d_model: 32, heads: 2, vocab_size: 250}}", *keys)
     return step.model, random_weights(step)[0]
 
 
-def scaled(weights, factor, *names):
+def with_scores_scaled(family, weights, factor):
+    # Qwen 3.5's matrix for the queries gives its gates too.
+    side = "key" if family.startswith("qwen3_5") else "query"
+    names = f"attention.{side}.weight", f"attention.{side}.bias"
+
     def scale(path, x):
         return x * factor if dotted([key.key for key in path]).endswith(names) else x
 
@@ -32,11 +38,7 @@ def scaled(weights, factor, *names):
 @pytest.mark.parametrize("family", EACH)
 def test_with_qk_norm_the_size_of_queries_does_not_matter(family):
     model, weights = model_of(family, "model.qk_norm=true", "model.norm_eps=1e-9")
-    if family.startswith("qwen3_5"):  # The same matrix gives the gates.
-        names = ("attention.key.weight",)
-    else:
-        names = ("attention.query.weight", "attention.query.bias")
-    larger = scaled(weights, 8, *names)
+    larger = with_scores_scaled(family, weights, 8)
     assert any((flat(larger)[path] != x).any() for path, x in flat(weights).items())
     np.testing.assert_allclose(logits_of(model, larger, TOKENS), logits_of(model, weights, TOKENS), atol=1e-4)
 
@@ -46,8 +48,7 @@ def test_caps_bound_the_logits_and_flatten_attention(family):
     """Scores within a tiny cap are all but equal, as they are with no queries at all."""
     model, weights = model_of(family, "model.attention_cap=1e-5", "model.logit_cap=0.5")
     uncapped, _ = model_of(family, "model.attention_cap=null", "model.logit_cap=null")
-    names = ("attention.query.weight", "attention.query.bias")
-    blind = scaled(weights, 0, *(("attention.key.weight",) if family.startswith("qwen3_5") else names))
+    blind = with_scores_scaled(family, weights, 0)
     expected = 0.5 * np.tanh(logits_of(uncapped, blind, TOKENS) / 0.5)
     np.testing.assert_allclose(logits_of(model, weights, TOKENS), expected, atol=1e-4)
 
