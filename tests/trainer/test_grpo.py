@@ -139,7 +139,10 @@ def listener(completions, **columns):
             4, ["mesh={stage: 2, tensor: 2}", "model.lora.rank=2", "task.beta=1"], marks=integration
         ),
         pytest.param(4, ["mesh={expert: 2, context: 2}", "model.family=mixtral"], marks=slow),
-        pytest.param(2, ["model.family=qwen3_5", "model.full_attention_layers=[1]"], marks=slow),
+        # With seed 0, half of these samples happen to end at their first token, and so are equal.
+        pytest.param(
+            2, ["model.family=qwen3_5", "model.full_attention_layers=[1]", "run.seed=1"], marks=slow
+        ),
     ],
 )
 def test_the_sampler_is_the_trainers_model_and_rewards_get_what_trl_gives(devices, keys, tmp_path):
