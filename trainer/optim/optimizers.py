@@ -33,9 +33,10 @@ def built_in_optimizer(
     config: OptimizerConfig, axes: PyTree[Axes], groups: WeightGroups | None = None
 ) -> optax.GradientTransformationExtraArgs:
     usual = _label(axes, lambda each: config.weight_decay if _is_matrix(each) else 0.0)
+    by_path = flat(usual)
 
     def decay_of(group: WeightGroup, path: TreePath) -> float:
-        return flat(usual)[path] if group.weight_decay is None else group.weight_decay
+        return by_path[path] if group.weight_decay is None else group.weight_decay
 
     def add_decay(updates: Params, params: Params) -> Params:
         decays = groups.each(decay_of) if groups else usual

@@ -5,6 +5,7 @@ fault, takes that batch's gradient again and watches what enters and leaves each
 """
 
 import shlex
+from functools import cached_property
 from typing import NamedTuple
 
 import jax
@@ -62,7 +63,6 @@ class FiniteCheck:
         self, objective: Objective, folder: RunFolder, journal: Journal, goodput: GoodputTracker
     ) -> None:
         self._objective, self._folder, self._journal, self._goodput = objective, folder, journal, goodput
-        self._evidence = _evidence_program(objective)
         self.rewind(())
 
     def rewind(self, skips: Ranges) -> None:
@@ -103,6 +103,10 @@ class FiniteCheck:
         return (
             f"The first weight at fault is {weights[0]}." if weights else "The optimiser's state is at fault."
         )
+
+    @cached_property
+    def _evidence(self) -> jax.stages.Wrapped:
+        return _evidence_program(self._objective)
 
     def _command(self, step: int) -> str:
         return f"`meshrun debug {shlex.quote(str(self._folder.path))} --step {step}`"
